@@ -1,0 +1,99 @@
+"""Celery on Redis. A message holds job ids and nothing else, so losing one loses nothing."""
+
+import base64
+import json
+import ssl
+from urllib.parse import parse_qs, urlsplit
+
+from celery import Celery
+from redis import Redis
+
+from inferq_shared.jobs import LAST_PRIORITY
+
+TASK_NAME = "inferq.run"
+REDIS_TIMEOUT_S = 3
+_PRIORITIES = range(LAST_PRIORITY + 1)
+_PRIORITY_SEPARATOR = "|"
+
+
+def model_queue(model: str) -> str:
+    """Single jobs wait here for any worker of the model."""
+    return f"inferq.model.{model}"
+
+
+def worker_queue(worker_id: str) -> str:
+    """Batch lines go to one chosen worker, so that neighbours share its prefix cache."""
+    return f"inferq.{worker_id}"
+
+
+def connect_redis(url: str) -> Redis:
+    return Redis.from_url(url, socket_timeout=REDIS_TIMEOUT_S, socket_connect_timeout=REDIS_TIMEOUT_S)
+
+
+def make_celery(redis_url: str) -> Celery:
+    url = urlsplit(redis_url)
+    if url.scheme == "unix":
+        redis_url = f"redis+socket://{url.netloc}{url.path}?virtual_host={parse_qs(url.query).get('db', ['0'])[0]}"
+    app = Celery("inferq", set_as_current=False)
+    app.conf.update(
+        # These two, unlike broker_url, are not overridden by another program's CELERY_BROKER_URL.
+        broker_read_url=redis_url,
+        broker_write_url=redis_url,
+        # kombu, unlike redis-py, would not check the server's certificate.
+        broker_use_ssl={"ssl_cert_reqs": ssl.CERT_REQUIRED} if url.scheme == "rediss" else None,
+        broker_connection_max_retries=None,
+        broker_connection_retry_on_startup=True,
+        broker_transport_options={
+            # Leases redeliver. kombu's own redelivery repeats long jobs, and crashes the worker if Redis dies.
+            "ack_emulation": False,
+            "priority_steps": list(_PRIORITIES),
+            "sep": _PRIORITY_SEPARATOR,
+            "socket_timeout": REDIS_TIMEOUT_S,
+            "socket_connect_timeout": REDIS_TIMEOUT_S,
+        },
+        accept_content=["json"],
+        task_ignore_result=True,
+        task_publish_retry=False,
+        # With early acks or prefetching, the threads pool leaves messages waiting for seconds.
+        task_acks_late=True,
+        worker_prefetch_multiplier=1,
+        worker_disable_prefetch=True,
+        worker_cancel_long_running_tasks_on_connection_loss=False,
+        worker_enable_remote_control=False,
+        worker_hijack_root_logger=False,
+        worker_redirect_stdouts=False,
+    )
+    return app
+
+
+class Broker:
+    """The sending side."""
+
+    def __init__(self, redis_url: str) -> None:
+        self._celery = make_celery(redis_url)
+        self._redis = connect_redis(redis_url)
+
+    def send(self, queue: str, job_ids: list[str], priority: int) -> None:
+        self._celery.send_task(TASK_NAME, job_ids, queue=queue, priority=min(priority, LAST_PRIORITY))
+
+    def count_messages(self, queue: str) -> int:
+        pipeline = self._redis.pipeline()
+        for key in _keys(queue):
+            pipeline.llen(key)
+        return sum(pipeline.execute())
+
+    def waiting_job_ids(self, queue: str) -> set[str]:
+        pipeline = self._redis.pipeline()
+        for key in _keys(queue):
+            pipeline.lrange(key, 0, -1)
+        bodies = (json.loads(message)["body"] for messages in pipeline.execute() for message in messages)
+        # Celery's message protocol 2: the body is [args, kwargs, options].
+        return {job_id for body in bodies for job_id in json.loads(base64.b64decode(body))[0]}
+
+    def discard(self, queue: str) -> None:
+        self._redis.delete(*_keys(queue), f"_kombu.binding.{queue}")
+
+
+def _keys(queue: str) -> list[str]:
+    """kombu keeps a Redis list for each priority."""
+    return [f"{queue}{_PRIORITY_SEPARATOR}{priority}" if priority else queue for priority in _PRIORITIES]

@@ -1,0 +1,61 @@
+"""The one error type. It reaches users in OpenAI's shape, as a response or as a failed job's `error`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+# The HTTP status of each code. A code that is not listed is the caller's mistake: 400.
+_STATUS = {
+    "invalid_api_key": 401,
+    "forbidden": 403,
+    "not_found": 404,
+    "model_not_found": 404,
+    "method_not_allowed": 405,
+    "conflict": 409,
+    "idempotency_conflict": 409,
+    "cancelled": 409,
+    "too_large": 413,
+    "internal_error": 500,
+    "engine_error": 500,
+    "worker_lost": 500,
+    "model_load_failed": 503,
+    "unavailable": 503,
+    "timeout": 504,
+}
+
+
+class InferqError(Exception):
+    def __init__(self, message: str, code: str = "invalid_request", param: str | None = None) -> None:
+        super().__init__(message)
+        self.message = message
+        self.code = code
+        self.param = param
+
+    @property
+    def status(self) -> int:
+        return _STATUS.get(self.code, 400)
+
+    def to_json(self) -> dict[str, Any]:
+        kind = "invalid_request_error" if self.status < 500 else "server_error"
+        return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
+
+    @classmethod
+    def from_json(cls, error: Mapping[str, Any]) -> Self:
+        return cls(error["message"], error["code"], error["param"])
+
+    @classmethod
+    def from_validation(cls, problems: Sequence[Mapping[str, Any]]) -> Self:
+        """Name the first of pydantic's complaints, and the field that it is about."""
+        problem = problems[0]
+        param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+        if problem["type"] == "extra_forbidden":
+            return cls(f"{param}: this field is not supported", "unsupported_parameter", param)
+        message = problem["msg"].removeprefix("Value error, ")
+        return cls(f"{param}: {message}" if param else message, param=param or None)
+
+
+def not_found(what: str, name: str) -> InferqError:
+    return InferqError(f"There is no {what} {name!r}.", "not_found")
+
+
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"

@@ -1,0 +1,68 @@
+"""Live news over Redis. None of it is needed for a job to end: it only makes things prompt."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+
+from redis import Redis
+
+NEWS_CHANNEL = "inferq:news"
+CANCEL_CHANNEL = "inferq:cancel"
+LOG_TTL_S = 600
+
+
+class Fragment(NamedTuple):
+    """Text of one attempt's answer, `offset` characters in. An empty one says that the attempt has begun."""
+
+    job_id: str
+    attempt: int
+    offset: int
+    text: str
+
+
+@dataclass
+class News:
+    fragments: list[Fragment] = field(default_factory=list)
+    ended_job_ids: list[str] = field(default_factory=list)
+    # A worker has room for more batch lines, or a batch may be complete.
+    wake_dispatch: bool = False
+
+    def extend(self, other: Self) -> None:
+        self.fragments += other.fragments
+        self.ended_job_ids += other.ended_job_ids
+        self.wake_dispatch |= other.wake_dispatch
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        fragments, ended_job_ids, wake_dispatch = json.loads(data)
+        return cls([Fragment(*fragment) for fragment in fragments], ended_job_ids, wake_dispatch)
+
+
+def publish(redis: Redis, news: News) -> None:
+    """Append the fragments to their jobs' replay logs and tell the gateways, in one round trip."""
+    pipeline = redis.pipeline(transaction=False)
+    for job_id, attempt, offset, text in news.fragments:
+        pipeline.xadd(_log_key(job_id), {"text": text}, id=f"{attempt}-{offset + len(text)}")
+        pipeline.expire(_log_key(job_id), LOG_TTL_S)
+    pipeline.publish(NEWS_CHANNEL, json.dumps([news.fragments, news.ended_job_ids, news.wake_dispatch]))
+    # Stream ids only grow, so Redis refuses an attempt's fragments once a later attempt has written.
+    pipeline.execute(raise_on_error=False)
+
+
+def read_log(redis: Redis, job_id: str, attempt: int, offset: int) -> list[Fragment]:
+    """The logged fragments that end at or after this point."""
+    entries: Any = redis.xrange(_log_key(job_id), min=f"{attempt}-{offset}")
+    fragments = []
+    for entry_id, fields in entries:
+        logged_attempt, end = map(int, entry_id.split(b"-"))
+        text = fields[b"text"].decode()
+        fragments.append(Fragment(job_id, logged_attempt, end - len(text), text))
+    return fragments
+
+
+def delete_log(redis: Redis, job_id: str) -> None:
+    redis.delete(_log_key(job_id))
+
+
+def _log_key(job_id: str) -> str:
+    return f"inferq:log:{job_id}"

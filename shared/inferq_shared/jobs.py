@@ -1,0 +1,52 @@
+"""What a job is, and how an attempt at one ends."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from inferq_shared.requests import Kind
+
+Json = dict[str, Any]
+Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+UNFINISHED: tuple[Status, ...] = ("queued", "running")
+
+# A smaller number runs sooner. Callers choose from 0 to 9, so every job of theirs overtakes batch lines.
+DEFAULT_PRIORITY = 5
+LAST_PRIORITY = 9
+BATCH_PRIORITY = 10
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    kind: Kind
+    model: str
+    status: Status
+    priority: int
+    timeout_s: float | None
+    metadata: Json | None
+    batch_id: str | None
+    custom_id: str | None
+    attempts: int
+    result: Json | None
+    error: Json | None
+    tokens_per_second: float | None
+    created_at: float
+    started_at: float | None
+    finished_at: float | None
+
+    @property
+    def ended(self) -> bool:
+        return self.status not in UNFINISHED
+
+    def to_json(self, position: int | None = None) -> Json:
+        return {"object": "job", **vars(self), "position": position}
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The end of one attempt: a result, an error, or neither if the job is handed back to the queue."""
+
+    job: Job
+    result: Json | None = None
+    error: Json | None = None
+    tokens_per_second: float | None = None

@@ -1,0 +1,44 @@
+"""JSON as it crosses inferq's edges."""
+
+import json
+from typing import Any
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from inferq_shared.errors import InferqError
+
+# JSON allows these unescaped, but many clients split lines on them.
+_LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\u2028\u2029"}
+
+
+def parse(data: bytes) -> Any:
+    try:
+        return json.loads(data.decode("utf-8-sig"), parse_constant=_refuse_constant)
+    except UnicodeDecodeError:
+        raise InferqError("The text is not UTF-8. Save it as UTF-8.", "invalid_json") from None
+    except json.JSONDecodeError as error:
+        raise InferqError(f"Invalid JSON at character {error.pos + 1}: {error.msg}.", "invalid_json") from None
+    except (ValueError, RecursionError) as error:
+        raise InferqError(f"Invalid JSON: {error}.", "invalid_json") from None
+
+
+def require_storable(value: Any) -> None:
+    """Refuse what `parse` lets through but could not be written out again."""
+    try:
+        to_json(value)
+    except PydanticSerializationError as error:
+        if "surrogate" in str(error):
+            raise InferqError("The text contains a lone surrogate: half of a character, such as \\ud83d.") from None
+        raise InferqError("The JSON is nested too deeply.") from None
+
+
+def dump(value: Any) -> bytes:
+    """One line of UTF-8, whatever a reader takes for a line break."""
+    data = to_json(value, inf_nan_mode="null")
+    for char, escape in _LINE_BREAKS.items():
+        data = data.replace(char, escape)
+    return data
+
+
+def _refuse_constant(name: str) -> None:
+    raise ValueError(f"{name} is not a JSON number")

@@ -1,0 +1,57 @@
+"""What the gateway's and the workers' processes both need: logging, background loops and a clean exit."""
+
+import logging
+import sys
+import threading
+from collections.abc import Callable
+
+from inferq_shared.errors import InferqError, describe
+
+log = logging.getLogger(__name__)
+
+
+def run_process(name: str, main: Callable[[], None]) -> None:
+    logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
+    for package in ("inferq_api", "inferq_shared", "inferq_worker"):
+        logging.getLogger(package).setLevel(logging.INFO)
+    try:
+        main()
+    except InferqError as error:
+        sys.exit(f"inferq: {error}")
+
+
+class Loop:
+    """Calls `work` on a thread of its own: when woken, and at least every `interval_s`. It outlives errors."""
+
+    def __init__(self, name: str, work: Callable[[], None], interval_s: float) -> None:
+        self._work = work
+        self._interval_s = interval_s
+        self._woken = threading.Event()
+        self._stopping = False
+        self._thread = threading.Thread(target=self._run, name=name, daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self.wake()
+        self._thread.join(timeout=2)
+
+    def _run(self) -> None:
+        last_failure = None
+        while not self._stopping:
+            self._woken.clear()
+            try:
+                self._work()
+                last_failure = None
+            except Exception as error:
+                # An outage fails every turn in the same way: say so once.
+                if describe(error) != last_failure:
+                    last_failure = describe(error)
+                    log.warning("%s failed and will be tried again: %s", self._thread.name, last_failure)
+            if not self._stopping:
+                self._woken.wait(self._interval_s)

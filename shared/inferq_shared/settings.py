@@ -1,0 +1,120 @@
+"""Settings, from the command line, then `INFERQ_*` variables and `.env`, then `inferq.toml`."""
+
+import ipaddress
+import os
+import tomllib
+from pathlib import Path
+from typing import Any, Literal
+
+from dotenv import load_dotenv
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
+
+from inferq_shared.errors import InferqError
+
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_HANDOVER_VARIABLE = "_INFERQ_SETTINGS"
+
+
+class ModelSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    source: str
+    engine: str = "transformers"
+    device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
+    dtype: Literal["float32", "float16", "bfloat16"] | None = None
+    cpus: str | None = Field(None, pattern=r"^\d+(-\d+)?(,\d+(-\d+)?)*$")
+    threads: int | None = Field(None, ge=1)
+    replicas: int = Field(1, ge=1)
+    context_tokens: int | None = Field(None, ge=2)
+    kv_cache_mb: int | None = Field(None, ge=1)
+    # Jobs computed at once. Fewer lowers throughput; more slows each stream.
+    slots: int = Field(64, ge=1)
+    # Prompt tokens in one engine step. Running streams pause for the length of a step.
+    step_tokens: int = Field(512, ge=1)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=1, le=65535)
+    url: str | None = None
+    api_key: str | None = Field(None, min_length=1, repr=False)
+    data_dir: Path = Path("inferq-data")
+    database_url: str | None = Field(None, repr=False)
+    redis_url: str | None = Field(None, pattern=r"^(rediss?|unix)://", repr=False)
+    # How long a silent worker keeps its jobs. Too short, and a stalled worker's jobs run twice.
+    lease_s: float = Field(6, ge=1)
+    models: dict[str, ModelSettings] = {}
+
+    @property
+    def gateway_url(self) -> str:
+        """Where this machine reaches its own gateway."""
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host)
+        return f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+
+    @property
+    def broker_url(self) -> str:
+        return self.redis_url or "redis://127.0.0.1:6379/0"
+
+    def serving(self, names: list[str]) -> "Settings":
+        """These settings with only the named models. A name that is not configured is a hub id or a path."""
+        models = {name: self.models.get(name) or ModelSettings(source=name) for name in names}
+        return self.model_copy(update={"models": models})
+
+    def as_environment(self) -> dict[str, str]:
+        """The environment for a child process, which reads it with `inherited_settings`."""
+        return {**os.environ, _HANDOVER_VARIABLE: self.model_dump_json()}
+
+
+def inherited_settings() -> Settings:
+    return Settings.model_validate_json(os.environ[_HANDOVER_VARIABLE])
+
+
+class _EnvironmentOverFile(BaseSettings, Settings):
+    model_config = SettingsConfigDict(env_prefix="INFERQ_", env_nested_delimiter="__", env_ignore_empty=True)
+
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return env_settings, init_settings
+
+
+def load_settings(config: Path | None = None, **options: Any) -> Settings:
+    """`options` are the command line's; None means not given."""
+    path = config or Path("inferq.toml")
+    try:
+        # Into the environment, so that workers also see variables such as HF_TOKEN.
+        load_dotenv(".env", encoding="utf-8-sig")
+    except ValueError as error:
+        raise InferqError(f"Cannot read .env: {error}") from None
+    try:
+        from_file = tomllib.loads(path.read_text("utf-8-sig")) if config or path.exists() else {}
+    except (OSError, ValueError) as error:
+        raise InferqError(f"Cannot read {path}: {error}") from None
+    given = {name: value for name, value in options.items() if value is not None}
+    try:
+        return Settings.model_validate(_EnvironmentOverFile(**from_file).model_dump() | given)
+    except ValidationError as error:
+        raise InferqError(f"Bad setting {InferqError.from_validation(error.errors())}") from None
+    except SettingsError as error:
+        raise InferqError(f"Bad setting: {error}") from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def require_safe_address(settings: Settings) -> None:
+    if not settings.api_key and not is_loopback(settings.host):
+        raise InferqError(f"Listening on {settings.host} lets other machines in. Set INFERQ_API_KEY first.")

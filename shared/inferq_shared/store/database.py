@@ -1,0 +1,110 @@
+"""Connections, migrations, and one writer thread a process that commits concurrent writes together."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from alembic import command
+from alembic.config import Config
+from alembic.util import CommandError
+from sqlalchemy import Connection, create_engine, event
+from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
+
+from inferq_shared import jsontext
+from inferq_shared.errors import InferqError
+from inferq_shared.settings import Settings
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_Write = tuple[Callable[[Connection], Any], Future[Any]]
+
+
+class Database:
+    def __init__(self, url: str) -> None:
+        self.engine = create_engine(
+            url,
+            # Parameters hold prompts, which must not reach a log.
+            hide_parameters=True,
+            json_serializer=lambda value: jsontext.dump(value).decode(),
+            pool_size=16,
+            max_overflow=48,
+        )
+        if self.engine.dialect.name == "sqlite":
+            event.listen(self.engine, "connect", _configure_sqlite)
+        self._writes: SimpleQueue[_Write] = SimpleQueue()
+        threading.Thread(target=self._write_forever, name="writer", daemon=True).start()
+
+    def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        try:
+            with self.engine.connect() as connection:
+                return query(connection, *args, **kwargs)
+        except OperationalError as error:
+            raise _unavailable(error) from None
+
+    def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """Return once the change is on disk. It may be rolled back and run again, so it must touch only SQL."""
+        done: Future[T] = Future()
+        self._writes.put((lambda connection: change(connection, *args, **kwargs), done))
+        return done.result()
+
+    def _write_forever(self) -> None:
+        while True:
+            self._commit([self._writes.get(), *(self._writes.get() for _ in range(self._writes.qsize()))])
+
+    def _commit(self, writes: list[_Write]) -> None:
+        try:
+            with self.engine.begin() as connection:
+                if connection.dialect.name == "sqlite":
+                    # A transaction that began as a reader cannot wait for the write lock.
+                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                results = [change(connection) for change, _ in writes]
+        except OperationalError as error:
+            for _, done in writes:
+                done.set_exception(_unavailable(error))
+        except Exception as error:
+            if len(writes) == 1:
+                writes[0][1].set_exception(error)
+            else:
+                for write in writes:
+                    self._commit([write])
+        else:
+            for (_, done), result in zip(writes, results, strict=True):
+                done.set_result(result)
+
+
+def open_database(settings: Settings) -> Database:
+    """Connect, and bring the schema up to date."""
+    try:
+        database = Database(settings.database_url or f"sqlite:///{_private_file(settings.data_dir / 'inferq.db')}")
+        database.write(_migrate)
+    except (ArgumentError, CommandError, ImportError, OSError) as error:
+        raise InferqError(f"Cannot open the database: {error}") from None
+    except DatabaseError as error:
+        raise InferqError(f"Cannot open the database: {error.orig}") from None
+    return database
+
+
+def _private_file(path: Path) -> Path:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not path.exists():
+        path.touch(mode=0o600)
+    return path.resolve()
+
+
+def _migrate(connection: Connection) -> None:
+    config = Config(attributes={"connection": connection})
+    config.set_main_option("script_location", "inferq_shared.store:migrations")
+    command.upgrade(config, "head")
+
+
+def _configure_sqlite(connection: Any, _: Any) -> None:
+    connection.isolation_level = None
+    # FULL, so that an accepted job survives a power cut.
+    connection.executescript("PRAGMA busy_timeout=5000; PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL;")
+
+
+def _unavailable(error: OperationalError) -> InferqError:
+    return InferqError(f"The database is unavailable: {error.orig}", "unavailable")

@@ -1,0 +1,89 @@
+"""Files, kept in the database in chunks, so that gateways share no disk and no write holds the lock for long."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from sqlalchemy import Connection, Row, delete, insert, select, update
+
+from inferq_shared.errors import InferqError, not_found
+from inferq_shared.ids import new_id
+from inferq_shared.store.database import Database
+from inferq_shared.store.paging import Page, read_page
+from inferq_shared.store.tables import batches, file_chunks, files, now
+
+File = Row[*tuple[Any, ...]]
+CHUNK_BYTES = 2**20
+_ABANDONED_AFTER_S = 24 * 3600
+
+
+def write(database: Database, filename: str, purpose: str, content: Iterable[bytes]) -> str:
+    """Store a file, and return its id. It stays hidden until its state is set to ready."""
+    file_id = new_id("file-")
+    new = insert(files).values(id=file_id, state="writing", filename=filename, purpose=purpose)
+    database.write(lambda connection: connection.execute(new).close())
+    for number, data in enumerate(_in_chunks(content)):
+        database.write(_append, file_id, number, data)
+    return file_id
+
+
+def read(database: Database, file_id: str) -> Iterator[bytes]:
+    remaining = database.read(lambda connection: connection.scalar(select(files.c.bytes).where(files.c.id == file_id)))
+    number = 0
+    while remaining != 0:
+        data = database.read(_chunk, file_id, number)
+        yield data
+        remaining -= len(data)
+        number += 1
+
+
+def get(connection: Connection, file_id: str) -> File:
+    file = connection.execute(select(files).where(files.c.id == file_id, files.c.state == "ready")).first()
+    if file is None:
+        raise not_found("file", file_id)
+    return file
+
+
+def page(connection: Connection, page: Page, purpose: str | None) -> tuple[list[File], bool]:
+    query = select(files).where(files.c.state == "ready")
+    return read_page(connection, query.where(files.c.purpose == purpose) if purpose else query, page)
+
+
+def set_state(connection: Connection, file_id: str, state: str) -> None:
+    connection.execute(update(files).where(files.c.id == file_id).values(state=state))
+
+
+def garbage(connection: Connection) -> list[str]:
+    """Deleted and half-written files that no batch still has to read."""
+    abandoned = (files.c.state == "writing") & (files.c.created_at < now() - _ABANDONED_AFTER_S)
+    needed = select(batches.c.input_file_id).where(batches.c.status == "validating")
+    query = select(files.c.id).where((files.c.state == "deleted") | abandoned, files.c.id.not_in(needed))
+    return list(connection.scalars(query))
+
+
+def erase(connection: Connection, file_id: str) -> None:
+    connection.execute(delete(file_chunks).where(file_chunks.c.file_id == file_id))
+    connection.execute(delete(files).where(files.c.id == file_id))
+
+
+def _append(connection: Connection, file_id: str, number: int, data: bytes) -> None:
+    connection.execute(insert(file_chunks), {"file_id": file_id, "number": number, "data": data})
+    connection.execute(update(files).where(files.c.id == file_id).values(bytes=files.c.bytes + len(data)))
+
+
+def _chunk(connection: Connection, file_id: str, number: int) -> bytes:
+    query = select(file_chunks.c.data).where(file_chunks.c.file_id == file_id, file_chunks.c.number == number)
+    data: bytes | None = connection.scalar(query)
+    if data is None:
+        raise InferqError(f"{file_id} was deleted while it was being read.", "not_found")
+    return data
+
+
+def _in_chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
+    chunk = bytearray()
+    for piece in pieces:
+        chunk += piece
+        if len(chunk) >= CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    if chunk:
+        yield bytes(chunk)

@@ -1,0 +1,146 @@
+"""The schema. A change here needs a migration in migrations/versions."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+schema = MetaData()
+NullableJson = JSON(none_as_null=True)
+
+
+class now(FunctionElement[float]):
+    """Unix time by the database's clock, the one clock that every machine agrees on."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(now)
+def _standard_now(*_: Any, **__: Any) -> str:
+    return "extract(epoch from clock_timestamp())"
+
+
+@compiles(now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "round((julianday('now') - 2440587.5) * 86400.0, 3)"
+
+
+jobs = Table(
+    "jobs",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("kind", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("timeout_s", Double),
+    Column("idempotency_key", Text),
+    Column("fingerprint", Text),
+    Column("batch_id", Text),
+    # A batch line's place when the lines are ordered by prompt.
+    Column("rank", Integer),
+    # The Celery queue that the job was sent to. Null for a batch line that is still held back.
+    Column("queue", Text),
+    # Rises with every claim, and so fences off the writes of earlier attempts.
+    Column("attempts", Integer, nullable=False, default=0),
+    Column("lost_leases", Integer, nullable=False, default=0),
+    Column("lease_expires_at", Double),
+    Column("created_at", Double, nullable=False, default=now()),
+    Column("started_at", Double),
+    Column("finished_at", Double),
+    Column("tokens_per_second", Double),
+    # JSON, which can hold any string on any database.
+    Column("custom_id", NullableJson),
+    Column("metadata", NullableJson),
+    Column("error", NullableJson),
+    Column("result", NullableJson),
+    Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
+    Index("jobs_by_status", "status", "id"),
+    Index("jobs_by_model", "model", "id"),
+    Index("jobs_by_batch", "batch_id", "id"),
+    Index("jobs_by_queue", "status", "queue", "priority", "id"),
+    Index("jobs_by_rank", "status", "queue", "batch_id", "model", "rank"),
+)
+
+# Apart from jobs, so that renewing a lease does not rewrite a large request.
+requests = Table(
+    "requests",
+    schema,
+    Column("job_id", Text, primary_key=True),
+    Column("body", JSON, nullable=False),
+)
+
+batches = Table(
+    "batches",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("status", Text, nullable=False),
+    Column("endpoint", Text, nullable=False),
+    Column("completion_window", Text, nullable=False),
+    Column("input_file_id", Text, nullable=False),
+    Column("output_file_id", Text),
+    Column("error_file_id", Text),
+    *(
+        Column(name, BigInteger, nullable=False, default=0)
+        for name in ("total", "succeeded", "failed", "cancelled", "input_tokens", "cached_tokens", "output_tokens")
+    ),
+    Column("created_at", Double, nullable=False, default=now()),
+    # When lines were last sent to a worker. The batch that has waited longest goes next.
+    Column("fed_at", Double, nullable=False, default=0),
+    *(
+        Column(f"{status}_at", Double)
+        for status in ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled")
+    ),
+    Column("metadata", NullableJson),
+    Column("errors", NullableJson),
+    Index("batches_by_status", "status"),
+)
+
+files = Table(
+    "files",
+    schema,
+    Column("id", Text, primary_key=True),
+    # writing, ready or deleted. Users see only ready files.
+    Column("state", Text, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("filename", JSON, nullable=False),
+    Column("bytes", BigInteger, nullable=False, default=0),
+    Column("created_at", Double, nullable=False, default=now()),
+    Index("files_by_state", "state", "id"),
+)
+
+file_chunks = Table(
+    "file_chunks",
+    schema,
+    Column("file_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+workers = Table(
+    "workers",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("model", Text, nullable=False),
+    # loading, ready, failed or stopped.
+    Column("state", Text, nullable=False),
+    # The batch lines that it should hold at once.
+    Column("capacity", Integer, nullable=False),
+    Column("started_at", Double, nullable=False, default=now()),
+    Column("expires_at", Double, nullable=False),
+    # What /v1/workers shows: host, pid, device, memory, the reason for a failed load.
+    Column("details", JSON, nullable=False),
+)
