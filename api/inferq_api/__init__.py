@@ -1,0 +1,1 @@
+"""The gateway: HTTP routes, the stream relay, and dispatch."""

@@ -1,0 +1,23 @@
+import uvicorn
+
+from inferq_api.app import create_app
+from inferq_shared.process import run_process
+from inferq_shared.settings import inherited_settings
+
+
+def main() -> None:
+    settings = inherited_settings()
+    uvicorn.run(
+        create_app(settings),
+        host=settings.host,
+        port=settings.port,
+        log_level="warning",
+        access_log=False,
+        # Longer than clients keep an idle connection, so that none sends a request into one that is closing.
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=2,
+    )
+
+
+if __name__ == "__main__":
+    run_process("gateway", main)

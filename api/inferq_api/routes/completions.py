@@ -1,0 +1,133 @@
+"""OpenAI's chat and text completions: a job that the caller waits for."""
+
+import asyncio
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing
+
+from fastapi import APIRouter, Request, Response
+from fastapi.concurrency import run_in_threadpool
+from starlette.background import BackgroundTask
+
+from inferq_api.gateway import Gateway, IdempotencyKey, Submission, TheGateway
+from inferq_api.http import JsonRoute, Reply, error_response, event_stream
+from inferq_api.hub import Hub
+from inferq_api.relay import Cursor, follow
+from inferq_shared import jsontext
+from inferq_shared.errors import InferqError
+from inferq_shared.jobs import Job, Json
+from inferq_shared.requests import ChatRequest, CompletionRequest, Kind, TextRequest
+from inferq_shared.results import envelope
+
+router = APIRouter(prefix="/v1", route_class=JsonRoute)
+
+# Only a worker can tell that a prompt is too long, so a stream's status line waits for one to look. It cannot
+# wait for ever: proxies give up on a silent response, nginx after 60 s.
+VERDICT_WAIT_S = 20
+
+
+@router.post("/chat/completions")
+async def chat_completion(
+    gateway: TheGateway, http: Request, body: ChatRequest, idempotency_key: IdempotencyKey = None
+) -> Response:
+    return await _complete(gateway, http, "chat", body, idempotency_key)
+
+
+@router.post("/completions")
+async def completion(
+    gateway: TheGateway, http: Request, body: CompletionRequest, idempotency_key: IdempotencyKey = None
+) -> Response:
+    return await _complete(gateway, http, "completion", body, idempotency_key)
+
+
+async def _complete(gateway: Gateway, http: Request, kind: Kind, body: TextRequest, key: str | None) -> Response:
+    job = await run_in_threadpool(gateway.submit, Submission(kind=kind, request=await http.json()), key)
+
+    async def abandon() -> None:
+        # A caller who sent an idempotency key can come back for the answer.
+        if not key and not (await gateway.hub.read_job(job.id)).ended:
+            await run_in_threadpool(gateway.cancel, job.id)
+
+    responding = asyncio.create_task(
+        _stream(gateway.hub, job, body.stream_options.include_usage) if body.stream else _collect(gateway.hub, job)
+    )
+    # The body has been read, so the next message is the disconnect.
+    hang_up = asyncio.ensure_future(http.receive())
+    try:
+        await asyncio.wait([responding, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        response = responding.result() if responding.done() else Response(status_code=499)
+    finally:
+        responding.cancel()
+        hang_up.cancel()
+    if body.stream or response.status_code == 499:
+        response.background = BackgroundTask(abandon)
+    response.headers["x-request-id"] = job.id
+    return response
+
+
+async def _collect(hub: Hub, job: Job) -> Response:
+    job = await hub.wait_for_end(job.id)
+    return Reply(job.result) if job.result else _refusal(_failure(job))
+
+
+async def _stream(hub: Hub, job: Job, include_usage: bool) -> Response:
+    chunks = _chunks(hub, job, include_usage)
+    first = asyncio.ensure_future(anext(chunks))
+    try:
+        await asyncio.wait([first], timeout=VERDICT_WAIT_S)
+    except asyncio.CancelledError:
+        first.cancel()
+        raise
+    if first.done() and isinstance(error := first.exception(), InferqError):
+        return _refusal(error)
+
+    async def events() -> AsyncIterator[Json]:
+        try:
+            async with aclosing(chunks):
+                yield _event(await first)
+                async for chunk in chunks:
+                    yield _event(chunk)
+        except InferqError as error:
+            yield _event({"error": error.to_json()})
+        yield {"data": "[DONE]"}
+
+    return event_stream(events())
+
+
+async def _chunks(hub: Hub, job: Job, include_usage: bool) -> AsyncGenerator[Json, None]:
+    """The first chunk comes when a worker has accepted the prompt."""
+    head = envelope(job, chunk=True) | ({"usage": None} if include_usage else {})
+
+    def chunk(delta: Json, finish_reason: str | None = None) -> Json:
+        content = {"text": delta.get("content", "")} if job.kind == "completion" else {"delta": delta}
+        return {**head, "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}]}
+
+    begun = False
+    async with aclosing(follow(hub, job.id, Cursor())) as events:
+        async for name, _, data in events:
+            if name == "status" and data["status"] == "running" and not begun:
+                begun = True
+                yield chunk({"role": "assistant", "content": ""})
+            elif name == "delta":
+                yield chunk(data)
+            elif name == "restart":
+                raise InferqError("The worker stopped in the middle of this answer. Ask again.", "worker_lost")
+            elif name == "done":
+                job = data
+    if not job.result:
+        raise _failure(job)
+    yield chunk({}, job.result["choices"][0]["finish_reason"])
+    if include_usage:
+        yield {**head, "choices": [], "usage": job.result["usage"]}
+
+
+def _event(payload: Json) -> Json:
+    return {"data": jsontext.dump(payload).decode()}
+
+
+def _failure(job: Job) -> InferqError:
+    return InferqError.from_json(job.error) if job.error else InferqError("The job was cancelled.", "cancelled")
+
+
+def _refusal(error: InferqError) -> Response:
+    # The openai client would otherwise submit the job again after a 409 or a 5xx.
+    return error_response(error, {"x-should-retry": "false"})
