@@ -1,0 +1,1 @@
+"""A worker: one resident model behind a Celery consumer."""

@@ -1,0 +1,73 @@
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from concurrent.futures import Future
+
+from inferq_shared.broker import connect_redis
+from inferq_shared.errors import InferqError, describe
+from inferq_shared.ids import new_id
+from inferq_shared.process import run_process
+from inferq_shared.settings import Settings, inherited_settings
+from inferq_shared.store.database import open_database
+from inferq_shared.store.workers import Worker
+from inferq_worker.consumer import consume
+from inferq_worker.engines import load_model
+from inferq_worker.hardware import allowed_cpus, take_share
+from inferq_worker.leases import Leases
+from inferq_worker.publisher import Publisher
+from inferq_worker.text.runner import TextRunner
+
+log = logging.getLogger("inferq_worker")
+
+
+def main(name: str) -> None:
+    settings = inherited_settings()
+    redis = connect_redis(settings.broker_url)
+    publisher = Publisher(redis)
+    details = {"host": socket.gethostname(), "pid": os.getpid(), "device": None, "cpus": None, "error": None}
+    worker = Worker(new_id("worker_"), name, "loading", 2 * settings.models[name].slots, details)
+    leases = Leases(open_database(settings), worker, settings.lease_s, publisher.publish)
+    leases.start(redis)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    loaded: Future[TextRunner] = Future()
+    threading.Thread(target=_host_model, args=(settings, worker, publisher, loaded), name="engine", daemon=True).start()
+    try:
+        if error := loaded.exception():
+            reason = str(error) if isinstance(error, InferqError) else describe(error)
+            log.error("Could not load the model. %s", reason)
+            # Stay, so that the reason stays in /v1/models and the model's jobs end with it.
+            leases.set_state("failed", error=reason)
+            signal.pause()
+        else:
+            consume(settings.broker_url, worker, leases, loaded.result())
+    except KeyboardInterrupt:
+        pass
+    leases.set_state("stopped")
+    # The engine's thread may be inside native code, which does not survive the interpreter's shutdown.
+    os._exit(0)
+
+
+def _host_model(settings: Settings, worker: Worker, publisher: Publisher, loaded: Future[TextRunner]) -> None:
+    """Load and run the model on one thread: OpenMP keeps a pool of threads for each thread that calls it."""
+    model_settings = settings.models[worker.model]
+    try:
+        share = take_share(model_settings, list(settings.models.values()))
+        model = load_model(model_settings, share)
+        runner = TextRunner(model, model_settings, publisher.publish)
+    except Exception as error:
+        loaded.set_exception(error)
+        return
+    worker.details |= {"device": model.device, "cpus": allowed_cpus(), "threads": share.threads}
+    loaded.set_result(runner)
+    try:
+        runner.run_forever()
+    finally:
+        log.exception("The engine is broken. This worker exits, and its jobs will run again.")
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    run_process(sys.argv[1], lambda: main(sys.argv[1]))

@@ -1,0 +1,74 @@
+"""Runs all of a step's feeds through a stock model as one row of tokens."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from inferq_worker.engines.base import Feed, Logits
+from inferq_worker.engines.cells import Cells
+from inferq_worker.engines.hf.attention import IMPLEMENTATION, KvMemory, Step, Unsupported
+from inferq_worker.engines.hf.plan import Span
+
+
+class PackedEngine:
+    def __init__(self, model: Any, capacity: int, context_tokens: int) -> None:
+        model.set_attn_implementation(IMPLEMENTATION)
+        self._model = model
+        self._device = model.device
+        self._windows = _layer_windows(model.config.get_text_config())
+        self._cells = Cells(capacity)
+        self.memory = KvMemory(capacity)
+        self.context_tokens = context_tokens
+
+    @property
+    def free_tokens(self) -> int:
+        return self._cells.free_count
+
+    def feed(self, feeds: Sequence[Feed]) -> Logits:
+        try:
+            return self._forward(feeds)
+        except Exception:
+            for feed in feeds:
+                self._cells.truncate(feed.slot, feed.position)
+            raise
+
+    def share(self, source: int, target: int, length: int) -> int:
+        self._cells.share(source, target, length)
+        return length
+
+    def free(self, slot: int) -> None:
+        self._cells.truncate(slot, 0)
+
+    @torch.inference_mode()
+    def _forward(self, feeds: Sequence[Feed]) -> Logits:
+        spans = []
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        for feed in feeds:
+            self._cells.truncate(feed.slot, feed.position)
+            self._cells.extend(feed.slot, len(feed.tokens))
+            spans.append(Span(self._cells.of(feed.slot), len(tokens), len(feed.tokens)))
+            tokens += feed.tokens
+            positions += range(feed.position, feed.position + len(feed.tokens))
+            wanted += range(len(tokens) - feed.logits, len(tokens))
+        output = self._model(
+            input_ids=torch.tensor([tokens], device=self._device),
+            position_ids=torch.tensor([positions], device=self._device),
+            logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+            use_cache=False,
+            packed_step=Step(self.memory, spans, self._device),
+            layer_windows=self._windows,
+        )
+        logits: Logits = output.logits[0, : len(wanted)].float().cpu().numpy()
+        return logits
+
+
+def _layer_windows(config: Any) -> list[int | None]:
+    """Each layer's sliding window, as the model's own masks would have it."""
+    window = getattr(config, "sliding_window", None) or None
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+        raise Unsupported(f"it has {', '.join(sorted(others))} layers")
+    return [window if kind == "sliding_attention" else None for kind in kinds]

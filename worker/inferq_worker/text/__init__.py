@@ -1,0 +1,1 @@
+"""Text generation above the engines: prompts, scheduling, sampling and output."""

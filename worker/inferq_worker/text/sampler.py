@@ -1,0 +1,42 @@
+"""Picks the next token. Each job has its own generator, so its answer does not depend on its neighbours."""
+
+import numpy as np
+
+from inferq_shared.errors import InferqError
+from inferq_shared.requests import TextRequest
+from inferq_worker.engines.base import Logits
+
+# Below this, sampling picks the likeliest token anyway, and dividing by it overflows.
+_GREEDY_TEMPERATURE = 1e-5
+
+
+class Sampler:
+    def __init__(self, request: TextRequest) -> None:
+        self._temperature = request.temperature
+        self._top_k = request.top_k
+        self._top_p = request.top_p
+        self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
+
+    def pick(self, logits: Logits) -> int:
+        best = int(logits.argmax())
+        if not np.isfinite(logits[best]):
+            raise InferqError("The model's logits are not finite: check its weights and dtype.", "engine_error")
+        if self._temperature < _GREEDY_TEMPERATURE:
+            return best
+        weights = np.exp((logits - logits[best]) / np.float32(self._temperature))
+        tokens = np.flatnonzero(weights >= self._lowest_kept(weights))
+        cumulative = weights[tokens].cumsum(dtype=np.float64)
+        return int(tokens[cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")])
+
+    def _lowest_kept(self, weights: Logits) -> float:
+        """The smallest weight that survives top_k and then top_p."""
+        if 0 < self._top_k < len(weights):
+            weights = np.partition(weights, -self._top_k)[-self._top_k :]
+        if self._top_p == 1:
+            return float(weights.min())
+        total = float(weights.sum())
+        # Weights below this sum to less than top_p leaves out, so they need no sorting. The largest weight is 1.
+        floor = min(1.0, total * (1 - self._top_p) / len(weights))
+        ranked = np.sort(weights[weights >= floor])[::-1]
+        last = ranked.cumsum(dtype=np.float64).searchsorted(total * self._top_p)
+        return float(ranked[min(int(last), len(ranked) - 1)])

@@ -1,0 +1,196 @@
+"""Continuous batching. A step admits what fits, feeds the engine once, and records the tokens."""
+
+import bisect
+import itertools
+import logging
+import time
+from operator import attrgetter
+from typing import NamedTuple
+
+from inferq_shared.errors import InferqError, describe
+from inferq_worker.engines.base import Engine, Feed
+from inferq_worker.text.sequence import Sequence
+from inferq_worker.text.slots import Slots
+
+log = logging.getLogger(__name__)
+
+# Admission reserves memory for this much of an answer. Reserving a whole context for each job that sets no
+# limit would leave most slots empty; if longer answers do exhaust memory, the newest job is paused.
+_RESERVED_ANSWER_TOKENS = 256
+# A job waits a step for another's prefix only if that saves this many tokens.
+_WORTH_WAITING_TOKENS = 8
+
+_order = attrgetter("order")
+
+
+class Prefix(NamedTuple):
+    slot: int | None
+    length: int
+
+
+class Scheduler:
+    def __init__(self, engine: Engine, max_running: int, step_tokens: int) -> None:
+        self._engine = engine
+        self._max_running = max_running
+        self._step_tokens = step_tokens
+        self._slots = Slots(engine, 2 * max_running)
+        self._arrivals = itertools.count()
+        self._waiting: list[Sequence] = []
+        self._running: dict[int, Sequence] = {}
+        # Running sequences that wait for another to compute their prefix.
+        self._following: dict[Sequence, Prefix] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        bisect.insort(self._waiting, sequence, key=_order)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.slot in self._running:
+            self._release(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    def step(self) -> list[Sequence]:
+        """Returns the sequences that gained a token or failed. Those that ended have left the scheduler."""
+        self._admit()
+        feeds = self._choose()
+        while sum(len(feed.tokens) for feed in feeds) > self._engine.free_tokens:
+            if not self._slots.evict():
+                self._pause(max(self._running.values(), key=_order))
+                feeds = self._choose()
+        changed = self._run(feeds) if feeds else []
+        for sequence, prefix in list(self._following.items()):
+            if self._is_computed(prefix):
+                del self._following[sequence]
+                self._share(sequence, prefix)
+        for sequence in changed:
+            if sequence.ended:
+                self._release(sequence)
+        return changed
+
+    def _admit(self) -> None:
+        while self._waiting and self._unread_ahead_of(self._waiting[0]) < self._step_tokens:
+            sequence = self._waiting[0]
+            prefix = self._best_prefix(sequence)
+            if self._make_room(sequence, prefix):
+                self._start(self._waiting.pop(0), prefix)
+            elif (last := max(self._running.values(), key=_order)).priority > sequence.priority:
+                self._pause(last)
+            else:
+                return
+
+    def _unread_ahead_of(self, sequence: Sequence) -> int:
+        ahead = (s for s in self._running.values() if s.priority <= sequence.priority and s not in self._following)
+        return sum(len(s.tokens) - s.computed - 1 for s in ahead)
+
+    def _best_prefix(self, sequence: Sequence) -> Prefix:
+        best = Prefix(None, 0)
+        coming = []
+        # The last token is always computed, for its logits.
+        for slot, length in self._slots.matches(sequence.tokens[:-1]):
+            holder = self._running.get(slot)
+            if holder and holder.computed < length:
+                if holder.priority <= sequence.priority:
+                    coming.append(Prefix(slot, length))
+                length = holder.computed
+            if length > best.length:
+                best = Prefix(slot, length)
+        for prefix in coming:
+            if prefix.length >= best.length + _WORTH_WAITING_TOKENS:
+                best = prefix
+        return best
+
+    def _make_room(self, sequence: Sequence, prefix: Prefix) -> bool:
+        if len(self._running) == self._max_running:
+            return False
+        needed = _reserved_length(sequence) - prefix.length
+        for other in self._running.values():
+            needed += _reserved_length(other) - self._following.get(other, Prefix(None, other.computed)).length
+        while needed > self._engine.free_tokens:
+            if not self._slots.evict(keep=prefix.slot):
+                # A sequence on its own always fits, once the prefix that it came from is evicted too.
+                return not self._running
+        return True
+
+    def _start(self, sequence: Sequence, prefix: Prefix) -> None:
+        sequence.slot = self._slots.take(sequence.tokens, keep=prefix.slot)
+        sequence.started_at = sequence.started_at or time.monotonic()
+        self._running[sequence.slot] = sequence
+        if self._is_computed(prefix):
+            self._share(sequence, prefix)
+        else:
+            self._following[sequence] = prefix
+
+    def _is_computed(self, prefix: Prefix) -> bool:
+        return prefix.slot not in self._running or self._running[prefix.slot].computed >= prefix.length
+
+    def _share(self, sequence: Sequence, prefix: Prefix) -> None:
+        if prefix.slot is not None:
+            sequence.computed = self._engine.share(prefix.slot, sequence.slot, prefix.length)
+            self._slots.touch(prefix.slot)
+        if len(sequence.tokens) == sequence.prompt_tokens:
+            sequence.cached_tokens = sequence.computed
+
+    def _choose(self) -> list[Feed]:
+        """A token for every sequence that is answering, and a step's worth of prompts."""
+        feeds = []
+        budget = self._step_tokens
+        for sequence in sorted(self._running.values(), key=_order):
+            unread = len(sequence.tokens) - sequence.computed
+            count = 1 if unread == 1 else min(unread, budget)
+            if count and sequence not in self._following:
+                budget -= count if unread > 1 else 0
+                tokens = sequence.tokens[sequence.computed : sequence.computed + count]
+                feeds.append(Feed(sequence.slot, sequence.computed, tokens, logits=int(count == unread)))
+        return feeds
+
+    def _run(self, feeds: list[Feed]) -> list[Sequence]:
+        try:
+            rows = iter(self._engine.feed(feeds))
+        except Exception as error:
+            if len(feeds) > 1:
+                # Run them one by one, so that only the job at fault fails.
+                return [sequence for feed in feeds for sequence in self._run([feed])]
+            return [self._blame(self._running[feeds[0].slot], error)]
+        changed = []
+        for feed in feeds:
+            sequence = self._running[feed.slot]
+            sequence.computed += len(feed.tokens)
+            if feed.logits:
+                changed.append(sequence)
+                try:
+                    sequence.advance(next(rows))
+                except InferqError as error:
+                    sequence.error = error
+        return changed
+
+    def _blame(self, sequence: Sequence, error: Exception) -> Sequence:
+        log.error("The engine failed", exc_info=error)
+        # An engine that cannot compute even one token is itself broken, as after a CUDA fault, and would fail
+        # every job in the queue. That error is left to end the worker, and the jobs run on the next one.
+        self._engine.feed([Feed(sequence.slot, 0, [0], logits=1)])
+        sequence.computed = 0
+        sequence.error = InferqError(f"The engine failed: {describe(error)}", "engine_error")
+        return sequence
+
+    def _pause(self, sequence: Sequence) -> None:
+        """Send a sequence back to wait. It keeps its answer so far, and its slot becomes a cached prefix."""
+        self._release(sequence)
+        bisect.insort(self._waiting, sequence, key=_order)
+
+    def _release(self, sequence: Sequence) -> None:
+        slot = sequence.slot
+        del self._running[slot]
+        self._following.pop(sequence, None)
+        self._slots.cache(slot, sequence.tokens[: sequence.computed])
+        sequence.slot, sequence.computed = -1, 0
+        for follower in [other for other, prefix in self._following.items() if prefix.slot == slot]:
+            self._pause(follower)
+
+
+def _reserved_length(sequence: Sequence) -> int:
+    return min(sequence.max_length, len(sequence.tokens) + _RESERVED_ANSWER_TOKENS)

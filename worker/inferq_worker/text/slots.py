@@ -1,0 +1,60 @@
+"""What each of the engine's slots holds. A slot whose job has ended stays as a cached prefix until room is needed."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferq_worker.engines.base import Engine
+
+
+class Slots:
+    def __init__(self, engine: Engine, count: int) -> None:
+        self._engine = engine
+        self._empty = list(reversed(range(count)))
+        # What a slot holds or, while its prompt is being read, is going to hold.
+        self._tokens: dict[int, NDArray[np.int32]] = {}
+        # Slots with no job, least recently used first.
+        self._cached: dict[int, None] = {}
+
+    def matches(self, tokens: list[int]) -> Iterator[tuple[int, int]]:
+        """Each slot, in the order taken, with the length of the prefix that it has in common with `tokens`."""
+        wanted = np.array(tokens, np.int32)
+        for slot, held in self._tokens.items():
+            if length := min(len(held), len(wanted)):
+                same = held[:length] == wanted[:length]
+                first_difference = int(same.argmin())
+                yield slot, length if same[first_difference] else first_difference
+
+    def take(self, tokens: list[int], keep: int | None) -> int:
+        if not self._empty:
+            self.evict(keep)
+        slot = self._empty.pop()
+        self._tokens[slot] = np.array(tokens, np.int32)
+        return slot
+
+    def cache(self, slot: int, tokens: list[int]) -> None:
+        """Give a slot up, keeping the tokens that it has computed."""
+        if tokens:
+            self._tokens[slot] = np.array(tokens, np.int32)
+            self._cached[slot] = None
+        else:
+            self._free(slot)
+
+    def touch(self, slot: int) -> None:
+        if slot in self._cached:
+            self._cached[slot] = self._cached.pop(slot)
+
+    def evict(self, keep: int | None = None) -> bool:
+        """Drop the least recently used cached prefix, other than `keep`. False if there is none."""
+        slot = next((slot for slot in self._cached if slot != keep), None)
+        if slot is None:
+            return False
+        del self._cached[slot]
+        self._free(slot)
+        return True
+
+    def _free(self, slot: int) -> None:
+        self._engine.free(slot)
+        del self._tokens[slot]
+        self._empty.append(slot)
