@@ -1,0 +1,82 @@
+"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, NoReturn
+
+import typer
+
+from inferq_shared.errors import InferqError
+
+if TYPE_CHECKING:
+    from inferq_shared.settings import Settings
+
+app = typer.Typer(help="A job queue for AI inference.", no_args_is_help=True, pretty_exceptions_enable=False)
+
+Config = Annotated[Path | None, typer.Option(help="The settings file.", show_default="inferq.toml")]
+Host = Annotated[str | None, typer.Option(help="Any but loopback needs INFERQ_API_KEY.", show_default="127.0.0.1")]
+Port = Annotated[int | None, typer.Option(show_default="8000")]
+DataDir = Annotated[Path | None, typer.Option(help="Where the SQLite database lives.", show_default="inferq-data")]
+_MODEL_HELP = "A hub id, a path, or a name from the settings file."
+
+
+@app.command()
+def up(
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODEL_HELP)] = None,
+    config: Config = None,
+    host: Host = None,
+    port: Port = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Run Redis, the gateway and a worker for each model."""
+    from inferq.up import run
+    from inferq_shared.settings import STARTER_MODEL, load_settings
+
+    settings = load_settings(config, host=host, port=port, data_dir=data_dir)
+    run(settings.serving(models or list(settings.models) or [STARTER_MODEL]))
+
+
+@app.command()
+def api(config: Config = None, host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
+    """Run only the gateway."""
+    from inferq_shared.settings import load_settings
+
+    _become(load_settings(config, host=host, port=port, data_dir=data_dir), "inferq_api")
+
+
+@app.command()
+def worker(
+    model: Annotated[str, typer.Argument(help=_MODEL_HELP)], config: Config = None, data_dir: DataDir = None
+) -> None:
+    """Run only one worker."""
+    from inferq_shared.settings import load_settings
+
+    _become(load_settings(config, data_dir=data_dir).serving([model]), "inferq_worker", model)
+
+
+@app.command()
+def batch(
+    file: Annotated[Path, typer.Argument(help="An OpenAI batch file: JSON Lines.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the results, in input order.")],
+    url: Annotated[str | None, typer.Option(help="The gateway.", show_default="INFERQ_URL, or this machine")] = None,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the output file.")] = False,
+) -> None:
+    """Run a file of requests. If interrupted, the same command picks the batch up again."""
+    from inferq.batch import run
+    from inferq.connection import Connection
+    from inferq_shared.settings import load_settings
+
+    settings = load_settings(url=url)
+    run(Connection(settings.url or settings.gateway_url, settings.api_key), file, output, force)
+
+
+def _become(settings: "Settings", module: str, *arguments: str) -> NoReturn:
+    os.execve(sys.executable, [sys.executable, "-P", "-m", module, *arguments], settings.as_environment())
+
+
+def main() -> None:
+    try:
+        app(prog_name="inferq")
+    except (InferqError, OSError) as error:
+        sys.exit(f"inferq: {error}")

@@ -1,0 +1,53 @@
+"""HTTP to a gateway, with every failure as an InferqError."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import httpx
+
+from inferq_shared.errors import InferqError
+from inferq_shared.settings import is_loopback
+
+
+class Connection:
+    def __init__(self, url: str, api_key: str | None) -> None:
+        # People paste the openai client's base URL, or a bare host and port.
+        self.url = (url if "://" in url else f"http://{url}").rstrip("/").removesuffix("/v1")
+        try:
+            local = is_loopback(httpx.URL(self.url).host)
+        except httpx.InvalidURL as error:
+            raise InferqError(f"{url} is not a URL: {error}") from None
+        self._http = httpx.Client(
+            base_url=self.url,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
+            timeout=httpx.Timeout(120, connect=10),
+            # A proxy from the environment cannot reach this machine's loopback.
+            trust_env=not local,
+        )
+
+    def call(self, method: str, path: str, **options: Any) -> Any:
+        with self.stream(method, path, **options) as response:
+            response.read()
+            try:
+                return response.json()
+            except ValueError:
+                raise InferqError(f"{self.url} is not an inferq gateway.") from None
+
+    @contextmanager
+    def stream(self, method: str, path: str, **options: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream(method, path, **options) as response:
+                if not response.is_success:
+                    response.read()
+                    raise self._error(response)
+                yield response
+        except httpx.TransportError as error:
+            raise InferqError(f"Cannot reach {self.url} ({error}). Is inferq up?", "unavailable") from None
+
+    def _error(self, response: httpx.Response) -> InferqError:
+        try:
+            return InferqError.from_json(response.json()["error"])
+        except (ValueError, LookupError, TypeError):
+            code = "unavailable" if response.is_server_error else "invalid_request"
+            return InferqError(f"{self.url} answered {response.status_code} {response.reason_phrase}.", code)
