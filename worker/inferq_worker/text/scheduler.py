@@ -4,11 +4,12 @@ import bisect
 import itertools
 import logging
 import time
+from collections.abc import Iterator
 from operator import attrgetter
 from typing import NamedTuple
 
 from inferq_shared.errors import InferqError, describe
-from inferq_worker.engines.base import Engine, Feed
+from inferq_worker.engines.base import Engine, Feed, Logits
 from inferq_worker.text.sequence import Sequence
 from inferq_worker.text.slots import Slots
 
@@ -152,10 +153,14 @@ class Scheduler:
         try:
             rows = iter(self._engine.feed(feeds))
         except Exception as error:
-            if len(feeds) > 1:
-                # Run them one by one, so that only the job at fault fails.
-                return [sequence for feed in feeds for sequence in self._run([feed])]
-            return [self._blame(self._running[feeds[0].slot], error)]
+            if len(feeds) == 1:
+                return [self._blame(self._running[feeds[0].slot], error)]
+        else:
+            return self._record(feeds, rows)
+        # Run them one by one, so that only the job at fault fails.
+        return [sequence for feed in feeds for sequence in self._run([feed])]
+
+    def _record(self, feeds: list[Feed], rows: Iterator[Logits]) -> list[Sequence]:
         changed = []
         for feed in feeds:
             sequence = self._running[feed.slot]

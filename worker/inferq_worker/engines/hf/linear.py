@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_HALF_TYPES = (torch.bfloat16, torch.float16)
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -20,10 +21,12 @@ class HalfWeightLinear(nn.Module):
 
 
 def pack_linears(model: Any) -> None:
-    """Replace the linear layers that a 16-bit checkpoint holds, one at a time, so that none stays in 32 bits."""
+    """Replace the linear layers whose weights are 16-bit numbers, one at a time to bound memory."""
     if "fbgemm" not in torch.backends.quantized.supported_engines:
         return
     for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
         linear = model.get_submodule(name)
-        if linear.weight.element_size() == 2 and linear.weight.abs().max() < _FLOAT16_MAX:
+        weight = linear.weight
+        sixteen_bits = weight.element_size() == 2 or any(weight.equal(weight.to(d).float()) for d in _HALF_TYPES)
+        if sixteen_bits and weight.abs().max() < _FLOAT16_MAX:
             model.set_submodule(name, HalfWeightLinear(linear))

@@ -59,7 +59,17 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
 
 def _read(settings: ModelSettings, device: torch.device, *, pack: bool) -> Any:
     pack = pack and device.type == "cpu" and settings.dtype is None
-    dtype = settings.dtype or ("float32" if device.type == "cpu" and not pack else "auto")
+    model = _from_pretrained(settings, settings.dtype or ("float32" if device.type == "cpu" and not pack else "auto"))
+    if pack:
+        # Loading in 16 bits halves the peak memory, but also rounds constants that a few models compute.
+        if any(buffer.is_floating_point() and buffer.element_size() == 2 for buffer in model.buffers()):
+            model = _from_pretrained(settings, "float32")
+        pack_linears(model)
+        model.float()
+    return model.to(device)
+
+
+def _from_pretrained(settings: ModelSettings, dtype: str) -> Any:
     loaded: Any = AutoModelForCausalLM.from_pretrained(
         settings.source, dtype=dtype, trust_remote_code=False, output_loading_info=True
     )
@@ -67,11 +77,7 @@ def _read(settings: ModelSettings, device: torch.device, *, pack: bool) -> Any:
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them with random numbers.
         raise InferqError(f"The checkpoint lacks {len(missing)} of a {type(model).__name__}'s weights: {missing[0]}.")
-    model.requires_grad_(False)
-    if pack:
-        pack_linears(model)
-        model.float()
-    return model.to(device)
+    return model.requires_grad_(False)
 
 
 @torch.inference_mode()

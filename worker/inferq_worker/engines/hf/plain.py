@@ -57,7 +57,7 @@ class PlainEngine:
         tokens = torch.tensor([slot.tokens[start:]], device=self._model.device)
         trimming = {"logits_to_keep": count} if self._model._supports_logits_to_keep() else {}
         output = self._model(input_ids=tokens, use_cache=True, **cache, **trimming)
-        if cache := {name: output[name] for name in _CACHE_NAMES if name in output}:
-            slot.cache, slot.cached = cache, len(slot.tokens)
+        if name := next((name for name in _CACHE_NAMES if name in output), None):
+            slot.cache, slot.cached = {name: output[name]}, len(slot.tokens)
         logits: Logits = output.logits[0, -count:].float().cpu().numpy()
         return logits

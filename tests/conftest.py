@@ -1,0 +1,76 @@
+import itertools
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+from harness import Stack, free_port, until
+from inferq.up import _redis_command
+from inferq_shared.broker import connect_redis
+
+settings.register_profile("inferq", derandomize=True, deadline=None, database=None)
+settings.load_profile("inferq")
+
+
+@pytest.fixture(scope="session")
+def stack(tmp_path_factory):
+    """One scripted stack, for tests that break nothing."""
+    stack = Stack(tmp_path_factory.mktemp("stack"))
+    try:
+        yield stack.start()
+    finally:
+        stack.stop()
+    assert "Traceback" not in stack.log.read_text().replace("The engine failed\nTraceback", "")
+
+
+@pytest.fixture
+def new_stack(tmp_path):
+    """Makes stacks that are not yet started, and stops them afterwards."""
+    stacks, numbers = [], itertools.count()
+
+    def make(*args, **kwargs):
+        stacks.append(Stack(tmp_path / f"stack{next(numbers)}", *args, **kwargs))
+        return stacks[-1]
+
+    yield make
+    for stack in stacks:
+        stack.stop()
+        print(stack.log.read_text() if stack.log.exists() else "")
+
+
+@pytest.fixture
+def gate(tmp_path):
+    """A scripted answer waits for this file. It appears at the end of the test, so that no job is left waiting."""
+    path = tmp_path / "gate"
+    yield path
+    path.touch()
+
+
+class RedisServer:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/3"
+        self.command = [*_redis_command(folder), "--unixsocket", "", "--bind", "127.0.0.1", "--port", str(self.port)]
+        self.client = connect_redis(self.url)
+
+    def start(self):
+        self.process = subprocess.Popen(self.command)
+        until(self._answers)
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        try:
+            return self.client.ping()
+        except Exception:
+            return False
+
+
+@pytest.fixture
+def redis_server(tmp_path):
+    server = RedisServer(tmp_path)
+    server.start()
+    yield server
+    server.kill()

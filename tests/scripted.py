@@ -1,0 +1,137 @@
+"""An engine that says what the prompt tells it to. Workers load it as `engine = "scripted:load"`.
+
+A prompt holds a JSON list, whose items are said in turn:
+
+    "text"           one token if it is in PIECES, else a token a byte
+    {"hex": "f09f"}  the same, for bytes that are not text
+    {"wait": PATH}   says nothing until the file exists
+    {"raise": TEXT}  the engine raises
+    {"exit": 1}      the process dies
+    {"random": 8}    leaves this many lower-case letters to the sampler
+"""
+
+import json
+import os
+import re
+import time
+from pathlib import Path
+
+import numpy as np
+
+from inferq_worker.engines.base import TextModel
+
+CONTROLS = ["<|end|>", "<|turn|>", "<|answer|>", "<|pause|>"]
+PIECES = [b"\xf0\x9f", b"\xa6\x8a", b"ok E", b"D more", b"THE ", b"EN"]
+TOKENS = [bytes([byte]) for byte in range(256)] + PIECES + [text.encode() for text in CONTROLS]
+IDS = {piece: token for token, piece in enumerate(TOKENS)}
+END, TURN, ANSWER, PAUSE = range(len(TOKENS) - len(CONTROLS), len(TOKENS))
+TEMPLATE = (
+    "{% for m in messages %}"
+    "{% if m.role == 'system' and not loop.first %}{{ raise_exception('System messages must come first') }}{% endif %}"
+    "<|turn|>{{ m.role }}: {{ m.content }}"
+    "{% endfor %}<|answer|>"
+)
+
+
+def script(*items):
+    return json.dumps(items, default=str, ensure_ascii=False)
+
+
+def chat(*items, **options):
+    return {"model": "scripted", "messages": [{"role": "user", "content": script(*items)}], **options}
+
+
+class Vocabulary:
+    size = len(TOKENS)
+    end_tokens = (END,)
+    control_texts = CONTROLS
+    longest_token_bytes = 10
+
+    def encode(self, text, *, controls):
+        parts = re.split(f"({'|'.join(map(re.escape, CONTROLS))})", text) if controls else [text]
+        return [token for n, part in enumerate(parts) for token in ([IDS[part.encode()]] if n % 2 else part.encode())]
+
+    def with_start(self, tokens):
+        return tokens
+
+    def piece(self, token, *, first):
+        return b"" if token >= END else TOKENS[token]
+
+
+class Slot:
+    def __init__(self, tokens=()):
+        self.tokens = list(tokens)
+        self.steps = None
+
+
+class Engine:
+    def __init__(self, context_tokens):
+        self.context_tokens = context_tokens
+        self.slots = {}
+
+    @property
+    def free_tokens(self):
+        return 10**9
+
+    def feed(self, feeds):
+        logits = np.full((sum(feed.logits for feed in feeds), len(TOKENS)), -np.inf, np.float32)
+        rows = iter(logits)
+        for feed in feeds:
+            slot = self.slots.setdefault(feed.slot, Slot())
+            if feed.position == 0:
+                slot.steps = None
+            slot.tokens[feed.position :] = feed.tokens
+            for unseen in reversed(range(feed.logits)):
+                next(rows)[self._next(slot, len(slot.tokens) - unseen)] = 0
+        if len(logits) and (logits[:, PAUSE] == 0).all():
+            time.sleep(0.02)
+        return logits
+
+    def share(self, source, target, length):
+        self.slots[target] = Slot(self.slots[source].tokens[:length])
+        return length
+
+    def free(self, slot):
+        self.slots.pop(slot, None)
+
+    def _next(self, slot, length):
+        if ANSWER not in slot.tokens:
+            return END
+        start = slot.tokens.index(ANSWER) + 1
+        if slot.steps is None:
+            prompt = bytes(token for token in slot.tokens[:start] if token < 256).decode()
+            items = json.JSONDecoder().raw_decode(prompt, prompt.index("["))[0] if "[" in prompt else ["ok"]
+            slot.steps = [step for item in items for step in _steps(item)]
+        index = length - start - slot.tokens[start:length].count(PAUSE)
+        for step in slot.steps:
+            if isinstance(step, dict) and "wait" in step:
+                if index == 0 and not Path(step["wait"]).exists():
+                    return PAUSE
+            elif index:
+                index -= 1
+            elif not isinstance(step, dict):
+                return step
+            elif "raise" in step:
+                raise RuntimeError(step["raise"])
+            else:
+                os._exit(1)
+        return END
+
+
+def _steps(item):
+    if isinstance(item, dict) and "random" in item:
+        return [slice(ord("a"), ord("z") + 1)] * item["random"]
+    if isinstance(item, dict) and "hex" not in item:
+        return [item]
+    data = item.encode() if isinstance(item, str) else bytes.fromhex(item["hex"])
+    return [IDS[data]] if data in IDS else list(data)
+
+
+def load(settings, share):
+    """A source that is an absolute path is a file to wait for. Each load adds a line to PATH.loads."""
+    if (gate := Path(settings.source)).is_absolute():
+        with gate.with_suffix(".loads").open("a") as loads:
+            loads.write("load\n")
+        while not gate.exists():
+            time.sleep(0.02)
+    return TextModel(Engine(settings.context_tokens or 8192), Vocabulary(), "cpu", TEMPLATE)

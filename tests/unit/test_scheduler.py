@@ -1,0 +1,130 @@
+import zlib
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferq_shared.requests import CompletionRequest
+from inferq_worker.engines.base import TextModel
+from inferq_worker.engines.cells import Cells
+from inferq_worker.text.scheduler import Scheduler
+from inferq_worker.text.sequence import Sequence
+from scripted import Vocabulary
+
+
+def successor(tokens):
+    return zlib.crc32(bytes(tokens)) % 26 + ord("a")
+
+
+class HashingEngine:
+    """Its next token depends on every cell of the slot, so any mistake in sharing or eviction shows."""
+
+    def __init__(self, capacity):
+        self.context_tokens = capacity
+        self.cells = Cells(capacity)
+        self.memory = np.zeros(capacity, np.uint8)
+        self.steps = []
+
+    @property
+    def free_tokens(self):
+        return self.cells.free_count
+
+    def feed(self, feeds):
+        self.steps.append(sum(len(feed.tokens) for feed in feeds))
+        rows = []
+        for feed in feeds:
+            self.cells.truncate(feed.slot, feed.position)
+            self.cells.extend(feed.slot, len(feed.tokens))
+            cells = self.cells.of(feed.slot)
+            self.memory[cells[feed.position :]] = feed.tokens
+            rows += [successor(self.memory[cells[: len(cells) - unseen]]) for unseen in reversed(range(feed.logits))]
+        return np.eye(256, dtype=np.float32)[rows]
+
+    def share(self, source, target, length):
+        assert len(self.cells.of(source)) >= length
+        self.cells.share(source, target, length)
+        return length
+
+    def free(self, slot):
+        self.cells.truncate(slot, 0)
+
+
+def add(scheduler, engine, prompt, max_tokens, priority=0):
+    request = CompletionRequest(prompt=list(prompt), max_tokens=max_tokens, temperature=0)
+    sequence = Sequence(TextModel(engine, Vocabulary(), "cpu", None), request, list(prompt), priority)
+    scheduler.add(sequence)
+    return sequence
+
+
+def finish(scheduler):
+    for _ in range(20_000):
+        if not scheduler.busy:
+            return
+        scheduler.step()
+    pytest.fail("the scheduler is stuck")
+
+
+def expected_text(sequence):
+    tokens = sequence.tokens[: sequence.prompt_tokens]
+    while len(tokens) < sequence.max_length:
+        tokens.append(successor(tokens))
+    return bytes(tokens[sequence.prompt_tokens :]).decode()
+
+
+PROMPTS = st.lists(st.sampled_from([b"A" * 30, b"B" * 12, b"C", b"D"]), min_size=1, max_size=4).map(b"".join)
+ACTIONS = st.tuples(PROMPTS, st.sampled_from([1, 5, 40, 400]), st.integers(0, 2), st.integers(0, 3), st.integers(0, 30))
+
+
+@given(st.lists(ACTIONS, max_size=14), st.sampled_from([130, 700, 5000]), st.integers(1, 6), st.integers(3, 64))
+def test_every_answer_is_right_whatever_the_arrivals_memory_and_cancellations(actions, capacity, slots, step_tokens):
+    engine = HashingEngine(capacity)
+    scheduler = Scheduler(engine, slots, step_tokens)
+    sequences = []
+    for prompt, max_tokens, priority, steps, cancel in actions:
+        sequences.append(add(scheduler, engine, prompt, max_tokens, priority))
+        for _ in range(steps):
+            scheduler.step()
+        if cancel < len(sequences) and not sequences[cancel].ended:
+            scheduler.remove(sequences.pop(cancel))
+    finish(scheduler)
+    assert [sequence.text for sequence in sequences] == [expected_text(sequence) for sequence in sequences]
+    assert max(engine.steps, default=0) <= step_tokens + slots
+
+
+def test_prefixes_that_arrive_together_are_computed_once_at_every_level():
+    engine = HashingEngine(5000)
+    scheduler = Scheduler(engine, 16, 64)
+    prompts = [b"S" * 100 + document * 50 + question for document in (b"a", b"b") for question in (b"1", b"2", b"3")]
+    sequences = [add(scheduler, engine, prompt, 1) for prompt in prompts]
+    finish(scheduler)
+    assert sum(engine.steps) == 100 + 2 * 50 + 6
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 150, 150, 100, 150, 150]
+
+
+def test_a_long_prompt_does_not_stop_a_running_answer():
+    engine = HashingEngine(5000)
+    scheduler = Scheduler(engine, 4, 50)
+    running = add(scheduler, engine, b"a", 100)
+    scheduler.step()
+    add(scheduler, engine, b"b" * 1000, 1)
+    assert [scheduler.step() for _ in range(10)] == [[running]] * 10
+
+
+def test_answers_that_outgrow_memory_take_turns_and_all_finish():
+    engine = HashingEngine(1000)
+    scheduler = Scheduler(engine, 4, 50)
+    sequences = [add(scheduler, engine, prompt, 800) for prompt in (b"a", b"b", b"c")]
+    assert len(scheduler.step()) == 3
+    finish(scheduler)
+    assert [sequence.text for sequence in sequences] == [expected_text(sequence) for sequence in sequences]
+
+
+def test_an_engine_that_fails_on_anything_is_not_blamed_on_the_job():
+    engine = HashingEngine(100)
+    engine.memory = None
+    scheduler = Scheduler(engine, 4, 50)
+    sequence = add(scheduler, engine, b"a", 5)
+    with pytest.raises(TypeError):
+        scheduler.step()
+    assert not sequence.ended

@@ -1,0 +1,79 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+
+from inferq_shared.errors import InferqError
+from inferq_shared.ids import new_id
+from inferq_shared.jobs import Outcome
+from inferq_shared.settings import Settings
+from inferq_shared.store import jobs, tables
+from inferq_shared.store.database import open_database
+
+ERROR = InferqError("no").to_json()
+
+
+@pytest.fixture
+def database(tmp_path):
+    return open_database(Settings(data_dir=tmp_path))
+
+
+def submit(database):
+    values = {"id": new_id("job_"), "kind": "chat", "model": "m", "priority": 5}
+    return database.write(jobs.submit, values, {"a": 1}, None)[0].id
+
+
+def claim(database, job_id, lease_s=60):
+    return database.write(jobs.claim, [job_id], lease_s)[0][0]
+
+
+def test_the_migrations_build_the_declared_schema(database):
+    assert database.read(lambda c: compare_metadata(MigrationContext.configure(c), tables.schema)) == []
+
+
+def test_only_one_of_many_claims_succeeds(database):
+    job_id = submit(database)
+    with ThreadPoolExecutor(8) as pool:
+        claims = list(pool.map(lambda _: database.write(jobs.claim, [job_id], 60), range(8)))
+    assert [body for claimed in claims for _, body in claimed] == [{"a": 1}]
+
+
+def test_an_attempt_that_lost_its_lease_can_neither_renew_nor_finish(database):
+    job_id = submit(database)
+    old = claim(database, job_id, lease_s=-1)
+    database.write(jobs.requeue_expired)
+    new = claim(database, job_id)
+    assert database.write(jobs.renew, [(job_id, old.attempts)], 60) == set()
+    assert database.write(jobs.finish, [Outcome(old, error=ERROR), Outcome(old)]) == []
+    assert database.write(jobs.finish, [Outcome(new, error=ERROR)] * 2) == [job_id]
+
+
+def test_a_cancelled_job_stays_cancelled(database):
+    job = claim(database, submit(database))
+    database.write(jobs.cancel, job.id)
+    assert database.write(jobs.finish, [Outcome(job, error=ERROR), Outcome(job)]) == []
+    assert database.read(jobs.get, job.id).status == "cancelled"
+
+
+def test_lost_leases_end_a_job_at_last_but_handing_it_back_does_not(database):
+    job_id = submit(database)
+    for _ in range(jobs.MAX_LOST_LEASES):
+        database.write(jobs.finish, [Outcome(claim(database, job_id))])
+        claim(database, job_id, lease_s=-1)
+        database.write(jobs.requeue_expired)
+    job = database.read(jobs.get, job_id)
+    assert (job.status, job.error["code"], job.attempts) == ("failed", "worker_lost", 2 * jobs.MAX_LOST_LEASES)
+
+
+def test_a_write_that_fails_spoils_none_committed_with_it(database):
+    def write(n):
+        if n % 2:
+            return submit(database)
+        with pytest.raises(InferqError):
+            database.write(jobs.cancel, "missing")
+        return None
+
+    with ThreadPoolExecutor(16) as pool:
+        job_ids = set(pool.map(write, range(64))) - {None}
+    assert len(database.read(jobs.unfinished_among, job_ids)) == 32
