@@ -15,7 +15,7 @@ from inferq_shared.store.database import open_database
 from inferq_shared.store.workers import Worker
 from inferq_worker.consumer import consume
 from inferq_worker.engines import load_model
-from inferq_worker.hardware import allowed_cpus, take_share
+from inferq_worker.hardware import allowed_cpus, keep_freed_memory, take_share
 from inferq_worker.leases import Leases
 from inferq_worker.publisher import Publisher
 from inferq_worker.text.runner import TextRunner
@@ -24,6 +24,7 @@ log = logging.getLogger("inferq_worker")
 
 
 def main(name: str) -> None:
+    keep_freed_memory()
     settings = inherited_settings()
     redis = connect_redis(settings.broker_url)
     publisher = Publisher(redis)

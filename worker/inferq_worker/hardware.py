@@ -1,6 +1,8 @@
 """A worker's share of the machine."""
 
+import ctypes
 import os
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -26,6 +28,14 @@ def take_share(model: ModelSettings, everyone: list[ModelSettings]) -> Share:
     on_these_cores = sum(other.replicas for other in everyone if other.cpus == model.cpus and not _on_gpu(other))
     threads = model.threads or max(1, usable_cores() // max(1, on_these_cores))
     return Share(threads, usable_memory_bytes() // 4 // sum(other.replicas for other in everyone))
+
+
+def keep_freed_memory() -> None:
+    """Call before any thread starts. glibc would return each step's tensors to the kernel and fault them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold, arena_max = -1, -3, -8
+        for option, value in {trim_threshold: 2**28, mmap_threshold: 2**25, arena_max: 1}.items():
+            ctypes.CDLL(None).mallopt(option, value)
 
 
 def allowed_cpus() -> list[int]:
