@@ -33,7 +33,11 @@ def until(condition, timeout_s=120):
 
 def environment(**variables):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("INFERQ_")}
-    return {**inherited, "PYTHONPATH": str(Path(__file__).parent), **variables}
+    return {
+        **inherited,
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parent), os.getenv("PYTHONPATH")])),
+        **variables,
+    }
 
 
 def inferq(*arguments, cwd, **variables):

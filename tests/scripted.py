@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from inferq_worker.engines.base import TextModel
+from inferq_worker.engines import base
 
 CONTROLS = ["<|end|>", "<|turn|>", "<|answer|>", "<|pause|>"]
 PIECES = [b"\xf0\x9f", b"\xa6\x8a", b"ok E", b"D more", b"THE ", b"EN"]
@@ -41,21 +41,13 @@ def chat(*items, **options):
     return {"model": "scripted", "messages": [{"role": "user", "content": script(*items)}], **options}
 
 
-class Vocabulary:
-    size = len(TOKENS)
-    end_tokens = (END,)
-    control_texts = CONTROLS
-    longest_token_bytes = 10
+class Vocabulary(base.Vocabulary):
+    def __init__(self):
+        super().__init__(TOKENS, controls=range(END, len(TOKENS)), end_tokens=[END])
 
     def encode(self, text, *, controls):
         parts = re.split(f"({'|'.join(map(re.escape, CONTROLS))})", text) if controls else [text]
         return [token for n, part in enumerate(parts) for token in ([IDS[part.encode()]] if n % 2 else part.encode())]
-
-    def with_start(self, tokens):
-        return tokens
-
-    def piece(self, token, *, first):
-        return b"" if token >= END else TOKENS[token]
 
 
 class Slot:
@@ -65,9 +57,12 @@ class Slot:
 
 
 class Engine:
-    def __init__(self, context_tokens):
+    rewinds = True
+
+    def __init__(self, context_tokens, slots=2):
+        self.slots = slots
         self.context_tokens = context_tokens
-        self.slots = {}
+        self.held = {}
 
     @property
     def free_tokens(self):
@@ -77,7 +72,7 @@ class Engine:
         logits = np.full((sum(feed.logits for feed in feeds), len(TOKENS)), -np.inf, np.float32)
         rows = iter(logits)
         for feed in feeds:
-            slot = self.slots.setdefault(feed.slot, Slot())
+            slot = self.held.setdefault(feed.slot, Slot())
             if feed.position == 0:
                 slot.steps = None
             slot.tokens[feed.position :] = feed.tokens
@@ -88,11 +83,11 @@ class Engine:
         return logits
 
     def share(self, source, target, length):
-        self.slots[target] = Slot(self.slots[source].tokens[:length])
+        self.held[target] = Slot(self.held[source].tokens[:length])
         return length
 
     def free(self, slot):
-        self.slots.pop(slot, None)
+        self.held.pop(slot, None)
 
     def _next(self, slot, length):
         if ANSWER not in slot.tokens:
@@ -134,4 +129,4 @@ def load(settings, share):
             loads.write("load\n")
         while not gate.exists():
             time.sleep(0.02)
-    return TextModel(Engine(settings.context_tokens or 8192), Vocabulary(), "cpu", TEMPLATE)
+    return base.TextModel(Engine(settings.context_tokens or 8192, 2 * settings.slots), Vocabulary(), "cpu", TEMPLATE)

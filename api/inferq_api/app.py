@@ -9,7 +9,7 @@ from fastapi import FastAPI
 from inferq_api.gateway import Gateway
 from inferq_api.guard import Guard
 from inferq_api.http import ERROR_HANDLERS
-from inferq_api.routes import batches, completions, files, jobs, status
+from inferq_api.routes import batches, completions, files, images, jobs, status
 from inferq_shared.settings import Settings, require_safe_address
 
 
@@ -33,6 +33,6 @@ def create_app(settings: Settings) -> FastAPI:
     )
     app.state.gateway = gateway
     app.add_middleware(Guard, api_key=settings.api_key)
-    for routes in (jobs, completions, files, batches, status):
+    for routes in (jobs, completions, images, files, batches, status):
         app.include_router(routes.router)
     return app

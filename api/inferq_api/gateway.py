@@ -17,10 +17,11 @@ from inferq_api.dispatch.dispatcher import Dispatcher
 from inferq_api.http import Metadata
 from inferq_api.hub import Hub
 from inferq_shared import events
+from inferq_shared.body import Body
 from inferq_shared.broker import Broker, connect_redis
 from inferq_shared.ids import new_id
 from inferq_shared.jobs import DEFAULT_PRIORITY, LAST_PRIORITY, Job, Json
-from inferq_shared.requests import Body, Kind, parse_request
+from inferq_shared.requests import Kind, parse_request
 from inferq_shared.settings import Settings
 from inferq_shared.store import jobs, workers
 from inferq_shared.store.database import open_database

@@ -14,7 +14,8 @@ from inferq_shared import events
 from inferq_shared.errors import InferqError
 from inferq_shared.events import Fragment, News
 from inferq_shared.jobs import Job
-from inferq_shared.store import jobs
+from inferq_shared.results import deltas_of
+from inferq_shared.store import jobs, outputs
 from inferq_shared.store.database import Database
 
 _CHECK_INTERVAL_S = 1
@@ -55,11 +56,20 @@ class Hub:
     async def read_job(self, job_id: str) -> Job:
         return await run_in_threadpool(self._database.read, jobs.get, job_id)
 
-    async def read_log(self, job_id: str, attempt: int, offset: int) -> list[Fragment]:
+    async def read_log(self, job_id: str, attempt: int, number: int) -> list[Fragment]:
         try:
-            return await asyncio.to_thread(events.read_log, self._redis, job_id, attempt, offset)
+            return await asyncio.to_thread(events.read_log, self._redis, job_id, attempt, number)
         except RedisError:
             return []
+
+    async def read_stored_events(self, job: Job) -> list[Fragment]:
+        """The fragments of an ended job's last attempt."""
+        stored = await run_in_threadpool(self._database.read, outputs.events, job.id)
+        if job.result:
+            stored = stored or deltas_of(job.result)
+        elif not stored:
+            return []
+        return [Fragment(job.id, job.attempts, number, data) for number, data in enumerate([{}, *stored])]
 
     async def wait_for_end(self, job_id: str, timeout_s: float | None = None) -> Job:
         with self.watch(job_id) as watch:

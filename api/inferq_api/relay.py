@@ -1,20 +1,21 @@
-"""A job's events, each once and in order, drawn from live fragments, the replay log and the stored result."""
+"""A job's events, each once and in order: live, from Redis's replay log, and at last from the database."""
 
 import re
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from inferq_api.hub import Hub
 from inferq_shared.errors import InferqError
 from inferq_shared.events import Fragment
-from inferq_shared.results import text_of
+from inferq_shared.jobs import Job
 
 DONE_ID = "done"
 
 
 class Event(NamedTuple):
-    name: Literal["status", "delta", "restart", "done"]
+    # status, delta, progress, restart or done.
+    name: str
     id: str
     # JSON, except for `done`, which carries the Job.
     data: Any
@@ -22,14 +23,13 @@ class Event(NamedTuple):
 
 @dataclass
 class Cursor:
-    """How far a subscriber has got. It is also the event id, so any gateway can resume it from any source.
+    """How many of an attempt's fragments a subscriber has had. It is also the event id, so any gateway resumes it.
 
-    Attempt 0 is the time in the queue. Within an attempt, step 0 is before its `status` event, step 1 is
-    after it, and each character of text is one step more.
+    Attempt 0 is the time in the queue. An attempt's fragment 0 is its `status` event.
     """
 
     attempt: int = 0
-    step: int = 0
+    seen: int = 0
 
     @classmethod
     def parse(cls, event_id: str) -> Self:
@@ -37,58 +37,51 @@ class Cursor:
             raise InferqError("Last-Event-ID is not the id of an event.", param="Last-Event-ID")
         return cls(int(match[1]), int(match[2]))
 
-    @property
-    def offset(self) -> int:
-        return max(self.step - 1, 0)
+    def misses_some_before(self, fragment: Fragment) -> bool:
+        return fragment.number > 0 and (fragment.attempt, fragment.number) > (self.attempt, self.seen)
 
-    def misses_text_before(self, fragment: Fragment) -> bool:
-        return (fragment.attempt, fragment.offset) > (self.attempt, self.offset) and fragment.offset > 0
+    def advance(self, job: Job, fragments: Iterable[Fragment]) -> Iterator[Event]:
+        """The events for those fragments that are new and follow on without a gap."""
+        for _, attempt, number, data in fragments:
+            if attempt > self.attempt:
+                had_output = self.seen > 1
+                self.attempt, self.seen = attempt, 0
+                if had_output:
+                    yield self._event("restart", {"attempt": attempt})
+            if attempt == self.attempt and self.seen == 0:
+                self.seen = 1
+                yield self._event("status", {"status": "running" if attempt else "queued", "attempt": attempt})
+            if (attempt, number) == (self.attempt, self.seen):
+                self.seen += 1
+                yield self._event("progress" if job.kind == "image" else "delta", data)
 
-    def advance(self, fragment: Fragment) -> Iterator[Event]:
-        """The events for whatever in the fragment is new and follows on without a gap."""
-        if fragment.attempt < self.attempt:
-            return
-        if fragment.attempt > self.attempt:
-            had_text = self.offset > 0
-            self.attempt, self.step = fragment.attempt, 0
-            if had_text:
-                yield self._event("restart", {"attempt": self.attempt})
-        if self.step == 0:
-            self.step = 1
-            yield self._event("status", {"status": "running" if self.attempt else "queued", "attempt": self.attempt})
-        if fragment.offset <= self.offset and (text := fragment.text[self.offset - fragment.offset :]):
-            self.step += len(text)
-            yield self._event("delta", {"content": text})
-
-    def _event(self, name: Literal["status", "delta", "restart"], data: dict[str, Any]) -> Event:
-        return Event(name, f"{self.attempt}-{self.step}", data)
+    def _event(self, name: str, data: dict[str, Any]) -> Event:
+        return Event(name, f"{self.attempt}-{self.seen}", data)
 
 
 async def follow(hub: Hub, job_id: str, cursor: Cursor) -> AsyncGenerator[Event, None]:
     with hub.watch(job_id) as watch:
         job = await hub.read_job(job_id)
-        fragments = [Fragment(job_id, 0, 0, "")]
-        if job.attempts:
-            fragments += await hub.read_log(job_id, *max((cursor.attempt, cursor.offset), (job.attempts, 0)))
-        # After a gap that the log could not fill, the rest comes from the stored result.
+        for event in cursor.advance(job, [Fragment(job_id, 0, 0, {})]):
+            yield event
+        fragments = []
+        if job.attempts and job.status != "succeeded":
+            fragments = await hub.read_log(job_id, *max((cursor.attempt, cursor.seen), (job.attempts, 0)))
+        # After a gap that the log could not fill, the rest waits for the job's end.
         attempt_with_gap = None
         while not job.ended:
             for fragment in fragments:
-                if cursor.misses_text_before(fragment) and fragment.attempt != attempt_with_gap:
-                    for logged in await hub.read_log(job_id, cursor.attempt, cursor.offset):
-                        for event in cursor.advance(logged):
-                            yield event
-                    attempt_with_gap = fragment.attempt if cursor.misses_text_before(fragment) else None
-                for event in cursor.advance(fragment):
+                if cursor.misses_some_before(fragment) and fragment.attempt != attempt_with_gap:
+                    for event in cursor.advance(job, await hub.read_log(job_id, cursor.attempt, cursor.seen)):
+                        yield event
+                    attempt_with_gap = fragment.attempt if cursor.misses_some_before(fragment) else None
+                for event in cursor.advance(job, [fragment]):
                     yield event
             await watch.changed.wait()
             watch.changed.clear()
             fragments = [watch.fragments.popleft() for _ in range(len(watch.fragments))]
             if watch.ended.is_set():
                 job = await hub.read_job(job_id)
-        if job.result:
-            fragments.append(Fragment(job_id, job.attempts, 0, text_of(job.result)))
-        for fragment in fragments:
-            for event in cursor.advance(fragment):
-                yield event
+        for event in cursor.advance(job, [*fragments, *await hub.read_stored_events(job)]):
+            yield event
         yield Event("done", DONE_ID, job)

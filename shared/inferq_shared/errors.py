@@ -57,5 +57,9 @@ def not_found(what: str, name: str) -> InferqError:
     return InferqError(f"There is no {what} {name!r}.", "not_found")
 
 
+def wrong_kind(model: str, kind: str) -> InferqError:
+    return InferqError(f"The model {model} does not take {kind} jobs.", "unsupported_kind", "model")
+
+
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"

@@ -12,12 +12,12 @@ LOG_TTL_S = 600
 
 
 class Fragment(NamedTuple):
-    """Text of one attempt's answer, `offset` characters in. An empty one says that the attempt has begun."""
+    """One of an attempt's events: a delta, or an image's progress. Number 0 says that the attempt has begun."""
 
     job_id: str
     attempt: int
-    offset: int
-    text: str
+    number: int
+    data: dict[str, Any]
 
 
 @dataclass
@@ -41,23 +41,19 @@ class News:
 def publish(redis: Redis, news: News) -> None:
     """Append the fragments to their jobs' replay logs and tell the gateways, in one round trip."""
     pipeline = redis.pipeline(transaction=False)
-    for job_id, attempt, offset, text in news.fragments:
-        pipeline.xadd(_log_key(job_id), {"text": text}, id=f"{attempt}-{offset + len(text)}")
+    for job_id, attempt, number, data in news.fragments:
+        pipeline.xadd(_log_key(job_id), {"data": json.dumps(data)}, id=f"{attempt}-{number}")
         pipeline.expire(_log_key(job_id), LOG_TTL_S)
     pipeline.publish(NEWS_CHANNEL, json.dumps([news.fragments, news.ended_job_ids, news.wake_dispatch]))
     # Stream ids only grow, so Redis refuses an attempt's fragments once a later attempt has written.
     pipeline.execute(raise_on_error=False)
 
 
-def read_log(redis: Redis, job_id: str, attempt: int, offset: int) -> list[Fragment]:
-    """The logged fragments that end at or after this point."""
-    entries: Any = redis.xrange(_log_key(job_id), min=f"{attempt}-{offset}")
-    fragments = []
-    for entry_id, fields in entries:
-        logged_attempt, end = map(int, entry_id.split(b"-"))
-        text = fields[b"text"].decode()
-        fragments.append(Fragment(job_id, logged_attempt, end - len(text), text))
-    return fragments
+def read_log(redis: Redis, job_id: str, attempt: int, number: int) -> list[Fragment]:
+    """The logged fragments from this one on."""
+    entries: Any = redis.xrange(_log_key(job_id), min=f"{attempt}-{number}")
+    places = [(entry_id.split(b"-"), fields[b"data"]) for entry_id, fields in entries]
+    return [Fragment(job_id, int(place[0]), int(place[1]), json.loads(data)) for place, data in places]
 
 
 def delete_log(redis: Redis, job_id: str) -> None:

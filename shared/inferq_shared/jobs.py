@@ -1,6 +1,6 @@
 """What a job is, and how an attempt at one ends."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from inferq_shared.requests import Kind
@@ -50,3 +50,5 @@ class Outcome:
     result: Json | None = None
     error: Json | None = None
     tokens_per_second: float | None = None
+    events: list[Json] = field(default_factory=list)
+    images: list[bytes] = field(default_factory=list)

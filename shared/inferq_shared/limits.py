@@ -6,6 +6,9 @@ MAX_FILE_BYTES = 200 * 2**20
 # One request, whether it is an HTTP body or a line of a batch.
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_BATCH_LINES = 50_000
+MAX_IMAGE_BYTES = 20 * 2**20
+MAX_IMAGE_PIXELS = 80_000_000
+MAX_IMAGES = 32
 
 
 def too_large(what: str, limit_bytes: int) -> InferqError:

@@ -1,35 +1,19 @@
-"""The OpenAI request bodies. A field is honoured or refused by name, unless it cannot change the answer."""
+"""The OpenAI request bodies."""
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator
 
+from inferq_shared.body import Body
 from inferq_shared.errors import InferqError
+from inferq_shared.image_request import ImageRequest
 
-Kind = Literal["chat", "completion"]
-ENDPOINT_KINDS: dict[str, Kind] = {"/v1/chat/completions": "chat", "/v1/completions": "completion"}
-
-
-class Body(BaseModel):
-    """A JSON object in which null means absent."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-    # Fields that cannot change the answer, whatever their value.
-    ignored: ClassVar[frozenset[str]] = frozenset()
-    # Fields that inferq does not implement, with the values that ask for nothing.
-    neutral: ClassVar[dict[str, list[Any]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_idle_fields(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            raise ValueError("expected a JSON object")
-        return {
-            name: value
-            for name, value in data.items()
-            if value is not None and name not in cls.ignored and value not in cls.neutral.get(name, ())
-        }
+Kind = Literal["chat", "vision", "completion", "image"]
+ENDPOINT_KINDS: dict[str, Kind] = {
+    "/v1/chat/completions": "chat",
+    "/v1/completions": "completion",
+    "/v1/images/generations": "image",
+}
 
 
 class TextPart(Body):
@@ -137,8 +121,13 @@ class CompletionRequest(TextRequest):
         return prompt
 
 
-Request = ChatRequest | CompletionRequest
-_REQUEST_TYPES: dict[Kind, type[Request]] = {"chat": ChatRequest, "completion": CompletionRequest}
+Request = ChatRequest | CompletionRequest | ImageRequest
+_REQUEST_TYPES: dict[Kind, type[Request]] = {
+    "chat": ChatRequest,
+    "vision": ChatRequest,
+    "completion": CompletionRequest,
+    "image": ImageRequest,
+}
 
 
 def parse_request(kind: Kind, body: Any) -> Request:

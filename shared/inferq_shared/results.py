@@ -37,6 +37,9 @@ def to_result(job: Job, answer: Answer) -> Json:
     return {**envelope(job), "choices": [choice], "usage": usage}
 
 
-def text_of(result: Json) -> str:
-    choice = result["choices"][0]
-    return str(choice["text"] if "text" in choice else choice["message"]["content"])
+def deltas_of(result: Json) -> list[Json]:
+    """A result as a stream, for a job that was not streamed as it ran."""
+    texts = [
+        choice["text"] if "text" in choice else choice["message"]["content"] for choice in result.get("choices", [])
+    ]
+    return [{"content": text} for text in texts if text]

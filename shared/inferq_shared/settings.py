@@ -2,12 +2,13 @@
 
 import ipaddress
 import os
+import re
 import tomllib
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from dotenv import load_dotenv
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from inferq_shared.errors import InferqError
@@ -20,7 +21,7 @@ class ModelSettings(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     source: str
-    engine: str = "transformers"
+    engine: str = ""
     device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
     cpus: str | None = Field(None, pattern=r"^\d+(-\d+)?(,\d+(-\d+)?)*$")
@@ -32,6 +33,51 @@ class ModelSettings(BaseModel):
     slots: int = Field(64, ge=1)
     # Prompt tokens in one engine step. Running streams pause for the length of a step.
     step_tokens: int = Field(512, ge=1)
+    # A Jinja template, or the path of a file that ends in .jinja.
+    chat_template: str | None = None
+    system_prompt: str | None = None
+    # Request fields, for requests that leave them out.
+    defaults: dict[str, Any] = {}
+
+    # transformers
+    load_in_4bit: bool = False
+    trust_remote_code: bool = False
+    # llama-cpp
+    gpu_layers: int | None = Field(None, ge=-1)
+    mmproj: str | None = None
+    # rwkv
+    strategy: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?) (fp32|fp16|bf16)$")
+    # stable-diffusion: the parts of a model that comes in several files. `source` is then its diffusion model.
+    components: dict[Literal["clip_l", "clip_g", "t5xxl", "llm", "vae"], str] = {}
+
+    @model_validator(mode="after")
+    def _infer_engine(self) -> Self:
+        if not self.engine:
+            self.engine = _engine_for(self)
+        for name, engine in _ENGINE_OF_SETTING.items():
+            if getattr(self, name) != ModelSettings.model_fields[name].default and self.engine != engine:
+                raise ValueError(f"{name} is a setting of the {engine} engine, and this model's is {self.engine}")
+        return self
+
+
+_ENGINE_OF_SETTING = {
+    "dtype": "transformers",
+    "load_in_4bit": "transformers",
+    "trust_remote_code": "transformers",
+    "gpu_layers": "llama-cpp",
+    "mmproj": "llama-cpp",
+    "strategy": "rwkv",
+    "components": "stable-diffusion",
+}
+
+
+def _engine_for(model: ModelSettings) -> str:
+    source = model.source.lower().rstrip("/")
+    if model.components:
+        return "stable-diffusion"
+    if source.endswith(".pth"):
+        return "rwkv"
+    return "llama-cpp" if source.endswith("gguf") or re.search(r":\w+$", source) else "transformers"
 
 
 class Settings(BaseModel):

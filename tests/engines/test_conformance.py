@@ -1,4 +1,4 @@
-"""What every text engine must do. A new engine joins by adding its cases to `subjects.py`."""
+"""What every text engine must do. A new engine joins by adding its cases to `subjects/`."""
 
 import numpy as np
 import pytest
@@ -66,6 +66,7 @@ def test_a_shared_prefix_equals_a_fresh_one_and_outlives_its_source(subject, tok
     prompts = [tokens[:shared] + tokens[n : n + own] for n, (shared, own) in enumerate(forks, 1)]
     starts = [subject.engine.share(0, slot, shared) for slot, (shared, _) in enumerate(forks, 1)]
     assert starts[0] == (280 if subject.shares else 0)
+    assert starts[2] == (100 if subject.engine.rewinds else 0)
     subject.engine.free(0)
     expected = [alone(subject, prompt) for prompt in prompts]
     feeds = [Feed(slot, start, p[start:], 1) for slot, (start, p) in enumerate(zip(starts, prompts, strict=True), 1)]
@@ -81,7 +82,7 @@ def test_feeding_an_earlier_position_replaces_the_tail_of_that_slot_only(subject
 
 def test_greedy_text_under_the_scheduler_is_the_librarys_own(subject, tokens):
     prompts = [tokens[:150] + tokens[5:9], tokens[:150] + tokens[20:27], tokens[11:30], tokens[:150] + tokens[5:9]]
-    scheduler = Scheduler(subject.engine, max_running=3, step_tokens=64)
+    scheduler = Scheduler(subject.engine, step_tokens=64)
     sequences = [Sequence(subject.model, CompletionRequest(prompt=p, temperature=0, max_tokens=16), p) for p in prompts]
     for sequence in sequences:
         scheduler.add(sequence)
@@ -90,5 +91,5 @@ def test_greedy_text_under_the_scheduler_is_the_librarys_own(subject, tokens):
     for prompt, sequence in zip(prompts, sequences, strict=True):
         answer = sequence.tokens[len(prompt) :]
         assert sequence.finish_reason
-        assert answer == subject.reference_greedy(prompt, len(answer))
+        subject.assert_greedy(prompt, answer)
     assert np.any([sequence.cached_tokens for sequence in sequences]) == subject.shares

@@ -74,10 +74,10 @@ def test_there_is_exactly_one_bos(sentencepiece):
 
 
 def test_pieces_spell_the_text_even_across_characters(smol, sentencepiece):
-    text = "a a Привет 🦊"
-    for vocabulary in (smol.vocabulary, sentencepiece.vocabulary):
-        tokens = [*vocabulary.encode(text, controls=False), 2]
-        assert b"".join(vocabulary.piece(token, first=n == 0) for n, token in enumerate(tokens)) == text.encode()
+    for vocabulary, padding in [(smol.vocabulary, ""), (sentencepiece.vocabulary, " ")]:
+        tokens = vocabulary.encode("a a Привет 🦊", controls=False)
+        assert b"".join(vocabulary.pieces[token] for token in tokens).decode() == padding + "a a Привет 🦊"
+        assert vocabulary.pads_first_word == bool(padding)
 
 
 @pytest.mark.parametrize(("prompt", "cause"), [("", "empty"), ([-1], "token ids"), ([49152], "token ids")])

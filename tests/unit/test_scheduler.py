@@ -20,7 +20,9 @@ def successor(tokens):
 class HashingEngine:
     """Its next token depends on every cell of the slot, so any mistake in sharing or eviction shows."""
 
-    def __init__(self, capacity):
+    def __init__(self, capacity, running=4, rewinds=True):
+        self.slots = 2 * running
+        self.rewinds = rewinds
         self.context_tokens = capacity
         self.cells = Cells(capacity)
         self.memory = np.zeros(capacity, np.uint8)
@@ -43,6 +45,8 @@ class HashingEngine:
 
     def share(self, source, target, length):
         assert len(self.cells.of(source)) >= length
+        if not self.rewinds and len(self.cells.of(source)) != length:
+            return 0
         self.cells.share(source, target, length)
         return length
 
@@ -76,10 +80,18 @@ PROMPTS = st.lists(st.sampled_from([b"A" * 30, b"B" * 12, b"C", b"D"]), min_size
 ACTIONS = st.tuples(PROMPTS, st.sampled_from([1, 5, 40, 400]), st.integers(0, 2), st.integers(0, 3), st.integers(0, 30))
 
 
-@given(st.lists(ACTIONS, max_size=14), st.sampled_from([130, 700, 5000]), st.integers(1, 6), st.integers(3, 64))
-def test_every_answer_is_right_whatever_the_arrivals_memory_and_cancellations(actions, capacity, slots, step_tokens):
-    engine = HashingEngine(capacity)
-    scheduler = Scheduler(engine, slots, step_tokens)
+@given(
+    st.lists(ACTIONS, max_size=14),
+    st.sampled_from([130, 700, 5000]),
+    st.integers(1, 6),
+    st.integers(3, 64),
+    st.booleans(),
+)
+def test_every_answer_is_right_whatever_the_arrivals_memory_and_cancellations(
+    actions, capacity, slots, step_tokens, rewinds
+):
+    engine = HashingEngine(capacity, slots, rewinds)
+    scheduler = Scheduler(engine, step_tokens)
     sequences = []
     for prompt, max_tokens, priority, steps, cancel in actions:
         sequences.append(add(scheduler, engine, prompt, max_tokens, priority))
@@ -92,9 +104,19 @@ def test_every_answer_is_right_whatever_the_arrivals_memory_and_cancellations(ac
     assert max(engine.steps, default=0) <= step_tokens + slots
 
 
+def test_an_engine_that_cannot_rewind_keeps_a_prefix_that_has_come_twice():
+    engine = HashingEngine(5000, rewinds=False)
+    scheduler = Scheduler(engine, 64)
+    sequences = []
+    for question in (b"1", b"2", b"3", b"1"):
+        sequences.append(add(scheduler, engine, b"S" * 100 + question * 5, 3))
+        finish(scheduler)
+    assert [sequence.cached_tokens for sequence in sequences] == [0, 0, 100, 100]
+
+
 def test_prefixes_that_arrive_together_are_computed_once_at_every_level():
-    engine = HashingEngine(5000)
-    scheduler = Scheduler(engine, 16, 64)
+    engine = HashingEngine(5000, running=16)
+    scheduler = Scheduler(engine, 64)
     prompts = [b"S" * 100 + document * 50 + question for document in (b"a", b"b") for question in (b"1", b"2", b"3")]
     sequences = [add(scheduler, engine, prompt, 1) for prompt in prompts]
     finish(scheduler)
@@ -104,7 +126,7 @@ def test_prefixes_that_arrive_together_are_computed_once_at_every_level():
 
 def test_a_long_prompt_does_not_stop_a_running_answer():
     engine = HashingEngine(5000)
-    scheduler = Scheduler(engine, 4, 50)
+    scheduler = Scheduler(engine, 50)
     running = add(scheduler, engine, b"a", 100)
     scheduler.step()
     add(scheduler, engine, b"b" * 1000, 1)
@@ -113,7 +135,7 @@ def test_a_long_prompt_does_not_stop_a_running_answer():
 
 def test_answers_that_outgrow_memory_take_turns_and_all_finish():
     engine = HashingEngine(1000)
-    scheduler = Scheduler(engine, 4, 50)
+    scheduler = Scheduler(engine, 50)
     sequences = [add(scheduler, engine, prompt, 800) for prompt in (b"a", b"b", b"c")]
     assert len(scheduler.step()) == 3
     finish(scheduler)
@@ -123,7 +145,7 @@ def test_answers_that_outgrow_memory_take_turns_and_all_finish():
 def test_an_engine_that_fails_on_anything_is_not_blamed_on_the_job():
     engine = HashingEngine(100)
     engine.memory = None
-    scheduler = Scheduler(engine, 4, 50)
+    scheduler = Scheduler(engine, 50)
     sequence = add(scheduler, engine, b"a", 5)
     with pytest.raises(TypeError):
         scheduler.step()

@@ -15,9 +15,12 @@ from inferq_shared.store.database import open_database
 from inferq_shared.store.workers import Worker
 from inferq_worker.consumer import consume
 from inferq_worker.engines import load_model
+from inferq_worker.engines.base import TextModel
 from inferq_worker.hardware import allowed_cpus, keep_freed_memory, take_share
+from inferq_worker.image.runner import ImageRunner
 from inferq_worker.leases import Leases
 from inferq_worker.publisher import Publisher
+from inferq_worker.runner import Runner
 from inferq_worker.text.runner import TextRunner
 
 log = logging.getLogger("inferq_worker")
@@ -33,7 +36,7 @@ def main(name: str) -> None:
     leases = Leases(open_database(settings), worker, settings.lease_s, publisher.publish)
     leases.start(redis)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    loaded: Future[TextRunner] = Future()
+    loaded: Future[Runner] = Future()
     threading.Thread(target=_host_model, args=(settings, worker, publisher, loaded), name="engine", daemon=True).start()
     try:
         if error := loaded.exception():
@@ -51,17 +54,21 @@ def main(name: str) -> None:
     os._exit(0)
 
 
-def _host_model(settings: Settings, worker: Worker, publisher: Publisher, loaded: Future[TextRunner]) -> None:
+def _host_model(settings: Settings, worker: Worker, publisher: Publisher, loaded: Future[Runner]) -> None:
     """Load and run the model on one thread: OpenMP keeps a pool of threads for each thread that calls it."""
     model_settings = settings.models[worker.model]
     try:
         share = take_share(model_settings, list(settings.models.values()))
         model = load_model(model_settings, share)
-        runner = TextRunner(model, model_settings, publisher.publish)
+        runner: Runner = (
+            TextRunner(model, model_settings, publisher.publish)
+            if isinstance(model, TextModel)
+            else ImageRunner(model, model_settings, publisher.publish)
+        )
     except Exception as error:
         loaded.set_exception(error)
         return
-    worker.details |= {"device": model.device, "cpus": allowed_cpus(), "threads": share.threads}
+    worker.details |= {"device": model.device, "cpus": allowed_cpus(), "threads": share.threads, "kinds": runner.kinds}
     loaded.set_result(runner)
     try:
         runner.run_forever()

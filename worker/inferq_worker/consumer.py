@@ -9,10 +9,11 @@ from celery import signals
 from celery.exceptions import SecurityWarning
 
 from inferq_shared.broker import TASK_NAME, make_celery, model_queue, worker_queue
-from inferq_shared.errors import InferqError, describe
+from inferq_shared.errors import InferqError, describe, wrong_kind
+from inferq_shared.events import News
 from inferq_shared.store.workers import Worker
 from inferq_worker.leases import Leases
-from inferq_worker.text.runner import TextRunner
+from inferq_worker.runner import Runner
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 _SPARE_THREADS = 16
 
 
-def consume(redis_url: str, worker: Worker, leases: Leases, runner: TextRunner) -> None:
+def consume(redis_url: str, worker: Worker, leases: Leases, runner: Runner) -> None:
     """Serve until SIGTERM or SIGINT, then hand unfinished jobs back."""
     app = make_celery(redis_url)
 
@@ -47,17 +48,20 @@ def consume(redis_url: str, worker: Worker, leases: Leases, runner: TextRunner) 
     ).start()
 
 
-def _run(job_ids: list[str], leases: Leases, runner: TextRunner) -> None:
+def _run(job_ids: list[str], leases: Leases, runner: Runner) -> None:
     claimed = leases.claim(job_ids)
     prepared = {}
     for attempt, body in claimed.items():
         try:
-            prepared[runner.prepare(attempt.job, body)] = attempt
+            if attempt.job.kind not in runner.kinds:
+                raise wrong_kind(attempt.job.model, attempt.job.kind)
+            prepared[attempt] = runner.prepare(attempt.job, body)
         except InferqError as error:
             attempt.fail(error)
         except Exception as error:
             log.exception("Could not prepare %s", attempt.job.id)
             attempt.fail(InferqError(f"The prompt could not be prepared: {describe(error)}", "engine_error"))
+    leases.publish(News([attempt.begin() for attempt in prepared]))
     runner.submit(prepared)
     pending = {attempt.outcome: attempt for attempt in claimed}
     while pending:

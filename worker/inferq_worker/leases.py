@@ -26,7 +26,7 @@ class Leases:
         self._database = database
         self._worker = worker
         self._lease_s = lease_s
-        self._publish = publish
+        self.publish = publish
         self._held: set[Attempt] = set()
         self._stopping = False
         self._heartbeat = Loop("heartbeat", self._renew, lease_s / 3)
@@ -41,7 +41,7 @@ class Leases:
         # The heartbeat repeats this if the database is away.
         with suppress(InferqError):
             self._renew()
-        self._publish(News(wake_dispatch=True))
+        self.publish(News(wake_dispatch=True))
 
     def claim(self, job_ids: list[str]) -> dict[Attempt, Json]:
         """If this fails, the jobs are still queued, and rescue sends them again."""
@@ -58,7 +58,7 @@ class Leases:
             ended = self._finish(attempts)
         finally:
             self._held.difference_update(attempts)
-        self._publish(News(ended_job_ids=ended, wake_dispatch=any(attempt.job.batch_id for attempt in attempts)))
+        self.publish(News(ended_job_ids=ended, wake_dispatch=any(attempt.job.batch_id for attempt in attempts)))
 
     def hand_back(self) -> None:
         """Give up every job, and take no more."""

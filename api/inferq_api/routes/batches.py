@@ -5,8 +5,9 @@ from pydantic import Field, field_validator
 
 from inferq_api.gateway import TheGateway
 from inferq_api.http import JsonRoute, Metadata, Paging, Reply, deleted_reply, list_reply
+from inferq_shared.body import Body
 from inferq_shared.jobs import Json
-from inferq_shared.requests import ENDPOINT_KINDS, Body
+from inferq_shared.requests import ENDPOINT_KINDS
 from inferq_shared.store import batches
 
 router = APIRouter(prefix="/v1/batches", route_class=JsonRoute)

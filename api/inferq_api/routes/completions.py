@@ -1,15 +1,14 @@
-"""OpenAI's chat and text completions: a job that the caller waits for."""
+"""OpenAI's chat and text completions."""
 
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
-from fastapi.concurrency import run_in_threadpool
-from starlette.background import BackgroundTask
 
-from inferq_api.gateway import Gateway, IdempotencyKey, Submission, TheGateway
-from inferq_api.http import JsonRoute, Reply, error_response, event_stream
+from inferq_api.calls import call, collect, failure, refusal
+from inferq_api.gateway import Gateway, IdempotencyKey, TheGateway
+from inferq_api.http import JsonRoute, event_stream
 from inferq_api.hub import Hub
 from inferq_api.relay import Cursor, follow
 from inferq_shared import jsontext
@@ -40,33 +39,12 @@ async def completion(
 
 
 async def _complete(gateway: Gateway, http: Request, kind: Kind, body: TextRequest, key: str | None) -> Response:
-    job = await run_in_threadpool(gateway.submit, Submission(kind=kind, request=await http.json()), key)
+    async def respond(job: Job) -> Response:
+        if body.stream:
+            return await _stream(gateway.hub, job, body.stream_options.include_usage)
+        return await collect(gateway.hub, http, job)
 
-    async def abandon() -> None:
-        # A caller who sent an idempotency key can come back for the answer.
-        if not key and not (await gateway.hub.read_job(job.id)).ended:
-            await run_in_threadpool(gateway.cancel, job.id)
-
-    responding = asyncio.create_task(
-        _stream(gateway.hub, job, body.stream_options.include_usage) if body.stream else _collect(gateway.hub, job)
-    )
-    # The body has been read, so the next message is the disconnect.
-    hang_up = asyncio.ensure_future(http.receive())
-    try:
-        await asyncio.wait([responding, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        response = responding.result() if responding.done() else Response(status_code=499)
-    finally:
-        responding.cancel()
-        hang_up.cancel()
-    if body.stream or response.status_code == 499:
-        response.background = BackgroundTask(abandon)
-    response.headers["x-request-id"] = job.id
-    return response
-
-
-async def _collect(hub: Hub, job: Job) -> Response:
-    job = await hub.wait_for_end(job.id)
-    return Reply(job.result) if job.result else _refusal(_failure(job))
+    return await call(gateway, http, kind, key, respond)
 
 
 async def _stream(hub: Hub, job: Job, include_usage: bool) -> Response:
@@ -78,7 +56,7 @@ async def _stream(hub: Hub, job: Job, include_usage: bool) -> Response:
         first.cancel()
         raise
     if first.done() and isinstance(error := first.exception(), InferqError):
-        return _refusal(error)
+        return refusal(error)
 
     async def events() -> AsyncIterator[Json]:
         try:
@@ -114,7 +92,7 @@ async def _chunks(hub: Hub, job: Job, include_usage: bool) -> AsyncGenerator[Jso
             elif name == "done":
                 job = data
     if not job.result:
-        raise _failure(job)
+        raise failure(job)
     yield chunk({}, job.result["choices"][0]["finish_reason"])
     if include_usage:
         yield {**head, "choices": [], "usage": job.result["usage"]}
@@ -122,12 +100,3 @@ async def _chunks(hub: Hub, job: Job, include_usage: bool) -> AsyncGenerator[Jso
 
 def _event(payload: Json) -> Json:
     return {"data": jsontext.dump(payload).decode()}
-
-
-def _failure(job: Job) -> InferqError:
-    return InferqError.from_json(job.error) if job.error else InferqError("The job was cancelled.", "cancelled")
-
-
-def _refusal(error: InferqError) -> Response:
-    # The openai client would otherwise submit the job again after a 409 or a 5xx.
-    return error_response(error, {"x-should-retry": "false"})

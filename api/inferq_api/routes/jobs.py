@@ -4,9 +4,10 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from inferq_api.calls import with_full_urls
 from inferq_api.gateway import IdempotencyKey, Submission, TheGateway
 from inferq_api.http import JsonRoute, Paging, Reply, deleted_reply, event_stream, list_reply
 from inferq_api.relay import DONE_ID, Cursor, follow
@@ -28,6 +29,7 @@ def submit_job(gateway: TheGateway, submission: Submission, idempotency_key: Ide
 @router.get("")
 def list_jobs(
     gateway: TheGateway,
+    http: Request,
     page: Paging,
     status: Status | None = None,
     kind: Kind | None = None,
@@ -35,20 +37,22 @@ def list_jobs(
     batch_id: str | None = None,
 ) -> Reply:
     found, more = gateway.database.read(jobs.page, page, status=status, kind=kind, model=model, batch_id=batch_id)
-    return list_reply([job.to_json() for job in found], more)
+    return list_reply([with_full_urls(http, job).to_json() for job in found], more)
 
 
 @router.get("/{job_id}")
-async def get_job(gateway: TheGateway, job_id: str, wait: Annotated[float, Query(ge=0, le=3600)] = 0) -> Reply:
+async def get_job(
+    gateway: TheGateway, http: Request, job_id: str, wait: Annotated[float, Query(ge=0, le=3600)] = 0
+) -> Reply:
     job = await gateway.hub.wait_for_end(job_id, wait)
     if job.status != "queued":
-        return Reply(job.to_json())
+        return Reply(with_full_urls(http, job).to_json())
     return Reply(job.to_json(await run_in_threadpool(gateway.database.read, jobs.position, job)))
 
 
 @router.get("/{job_id}/events")
 async def job_events(
-    gateway: TheGateway, job_id: str, last_event_id: Annotated[str | None, Header()] = None
+    gateway: TheGateway, http: Request, job_id: str, last_event_id: Annotated[str | None, Header()] = None
 ) -> Response:
     await gateway.hub.read_job(job_id)
     if last_event_id == DONE_ID:
@@ -60,7 +64,7 @@ async def job_events(
         try:
             async with aclosing(follow(gateway.hub, job_id, cursor)) as events:
                 async for name, event_id, data in events:
-                    payload = data.to_json() if name == "done" else data
+                    payload = with_full_urls(http, data).to_json() if name == "done" else data
                     yield {"event": name, "id": event_id, "data": jsontext.dump(payload).decode()}
         except InferqError as error:
             yield {"event": "error", "data": jsontext.dump({"error": error.to_json()}).decode()}

@@ -23,8 +23,9 @@ from sqlalchemy import (
 from inferq_shared.broker import model_queue
 from inferq_shared.errors import InferqError, not_found
 from inferq_shared.jobs import UNFINISHED, Job, Json, Outcome, Status
+from inferq_shared.store import outputs
 from inferq_shared.store.paging import Page, read_page
-from inferq_shared.store.tables import batches, jobs, now, requests
+from inferq_shared.store.tables import batches, event_logs, images, jobs, now, requests
 
 # A job that takes its worker down with it must not do so for ever.
 MAX_LOST_LEASES = 5
@@ -127,6 +128,7 @@ def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[str]:
         values = {"result": result, "error": outcome.error, "tokens_per_second": outcome.tokens_per_second}
         if connection.execute(_FINISH, {**fence, **values, "status": status}).rowcount:
             ended.append(job.id)
+            outputs.save(connection, outcome)
             counts[job.batch_id].update({status: 1, **_token_counts(result)})
     _count_in_batches(connection, counts)
     return ended
@@ -169,7 +171,8 @@ def remove(connection: Connection, job_id: str) -> Job:
 
 
 def remove_where(connection: Connection, which: ColumnElement[bool]) -> None:
-    connection.execute(delete(requests).where(requests.c.job_id.in_(select(jobs.c.id).where(which))))
+    for table in (requests, event_logs, images):
+        connection.execute(delete(table).where(table.c.job_id.in_(select(jobs.c.id).where(which))))
     connection.execute(delete(jobs).where(which))
 
 
@@ -190,7 +193,7 @@ def _end(
 
 
 def _token_counts(result: Json | None) -> dict[str, int]:
-    if not result:
+    if not result or "usage" not in result:
         return {}
     usage = result["usage"]
     return {

@@ -83,6 +83,21 @@ requests = Table(
     Column("body", JSON, nullable=False),
 )
 
+event_logs = Table(
+    "event_logs",
+    schema,
+    Column("job_id", Text, primary_key=True),
+    Column("events", JSON, nullable=False),
+)
+
+images = Table(
+    "images",
+    schema,
+    Column("job_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("png", LargeBinary, nullable=False),
+)
+
 batches = Table(
     "batches",
     schema,

@@ -1,13 +1,18 @@
-"""The seam between inferq and a model library: tokens in, logits out."""
+"""The seam between inferq and a text model's library: tokens in, logits out."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from inferq_worker.vision.picture import Picture, Tile
+
 Logits = NDArray[np.float32]
+# For a model that names no limit, such as a recurrent one.
+DEFAULT_CONTEXT_TOKENS = 8192
 
 
 class Feed(NamedTuple):
@@ -18,13 +23,20 @@ class Feed(NamedTuple):
     tokens: Sequence[int]
     # Logits are wanted for this many of the last tokens.
     logits: int
+    # What each negative token stands for. A feed holds a tile whole or not at all, and wants no logits of it.
+    tiles: Mapping[int, Tile] = {}
 
 
 class Engine(Protocol):
-    """Holds sequences in slots, numbered from 0 to twice the model's `slots` setting. One thread calls it."""
+    """Holds sequences in slots. One thread calls it."""
 
+    # Slots are numbered from 0. Half of them run jobs, and the rest keep prefixes. At least 2.
+    slots: int
     # The longest sequence. It fits in an otherwise empty engine.
     context_tokens: int
+    # Whether it can share, or cheaply go back to, any point in a slot. A recurrent model knows only the end,
+    # so the scheduler stops it at the points that are worth sharing.
+    rewinds: bool
 
     @property
     def free_tokens(self) -> int:
@@ -34,27 +46,41 @@ class Engine(Protocol):
         """Compute all feeds, at most one a slot. Returns the wanted rows of logits, in order."""
 
     def share(self, source: int, target: int, length: int) -> int:
-        """Start an empty slot with up to `length` of another's first tokens. Returns how many it could."""
+        """Start an empty slot with another's first `length` tokens. Returns `length`, or 0 if it cannot."""
 
     def free(self, slot: int) -> None: ...
 
 
-class Vocabulary(Protocol):
-    size: int
-    # Tokens that end an answer.
-    end_tokens: Collection[int]
-    # The spellings of control tokens, such as "<|im_end|>".
-    control_texts: Collection[str]
-    longest_token_bytes: int
+class Vocabulary(ABC):
+    def __init__(
+        self,
+        pieces: Sequence[bytes],
+        controls: Collection[int],
+        end_tokens: Collection[int],
+        start_token: int | None = None,
+        pads_first_word: bool = False,
+    ) -> None:
+        # Each token's bytes. For a control token, its spelling, such as "<|im_end|>", or nothing.
+        self.pieces = pieces
+        self.controls = frozenset(controls)
+        # Tokens that end an answer.
+        self.end_tokens = frozenset(end_tokens)
+        # The BOS token, if the model wants one before a raw prompt.
+        self.start_token = start_token
+        # SentencePiece spells a text's first word with a space that is not part of the text.
+        self.pads_first_word = pads_first_word
 
+    @abstractmethod
     def encode(self, text: str, *, controls: bool) -> list[int]:
-        """Adds nothing. With `controls` off, a control token's spelling is encoded as ordinary text."""
+        """Adds no BOS. With `controls` off, a control token's spelling is ordinary text. Any thread may call it."""
 
-    def with_start(self, tokens: list[int]) -> list[int]:
-        """A raw prompt with the BOS token in front, if the model wants one and it is not there."""
 
-    def piece(self, token: int, *, first: bool) -> bytes:
-        """What a token adds to the output: nothing for a control token. `first` is the start of a message."""
+class Vision(Protocol):
+    # What the model's own chat template writes for an image, if the template is the one to place it.
+    placeholder: str | None
+
+    def layout(self, picture: Picture) -> list[int | Tile]:
+        """The text tokens and tiles that stand for a picture. One thread at a time, never the engine's, calls it."""
 
 
 @dataclass(frozen=True)
@@ -65,3 +91,8 @@ class TextModel:
     chat_template: str | None
     # What the template may refer to, such as bos_token.
     template_variables: Mapping[str, str] = field(default_factory=dict)
+    # Request fields that the model's makers recommend. Its `stop` applies to chat only.
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    vision: Vision | None = None
+    # Changes when the weights do, so that stored answers are not reused across them.
+    weights_id: str = ""

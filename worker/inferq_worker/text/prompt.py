@@ -20,7 +20,9 @@ class PromptFormat:
         self._context_tokens = model.engine.context_tokens
         self._template = _compile(model.chat_template) if model.chat_template else None
         self._variables = model.template_variables
-        spellings = sorted(self._vocabulary.control_texts, key=len, reverse=True)
+        spellings = sorted(
+            {self._vocabulary.pieces[t].decode() for t in self._vocabulary.controls} - {""}, key=len, reverse=True
+        )
         self._control = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
 
     def tokens(self, request: Request) -> list[int]:
@@ -30,17 +32,21 @@ class PromptFormat:
             self._refuse_if_hopeless(request.prompt, "prompt")
             param, tokens = (
                 "prompt",
-                self._vocabulary.with_start(self._vocabulary.encode(request.prompt, controls=True)),
+                self._with_start(self._vocabulary.encode(request.prompt, controls=True)),
             )
         else:
             param, tokens = "prompt", request.prompt
-            if not all(0 <= token < self._vocabulary.size for token in tokens):
-                raise InferqError(f"prompt: token ids run from 0 to {self._vocabulary.size - 1}", param=param)
+            if not all(0 <= token < len(self._vocabulary.pieces) for token in tokens):
+                raise InferqError(f"prompt: token ids run from 0 to {len(self._vocabulary.pieces) - 1}", param=param)
         if not tokens:
             raise InferqError("The prompt is empty.", param=param)
         if len(tokens) >= self._context_tokens:
             raise self._too_long(str(len(tokens)), param)
         return tokens
+
+    def _with_start(self, tokens: list[int]) -> list[int]:
+        start = self._vocabulary.start_token
+        return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
     def _chat_tokens(self, messages: list[Message]) -> list[int]:
         # A control token's spelling in a message is broken by a mark until the template's own have been found.
@@ -76,7 +82,7 @@ class PromptFormat:
 
     def _refuse_if_hopeless(self, text: str, param: str) -> None:
         """Tokenising takes a hundred times the text's size in memory: skip it for a text that cannot fit."""
-        fewest_tokens = len(text) // self._vocabulary.longest_token_bytes
+        fewest_tokens = len(text) // max(map(len, self._vocabulary.pieces))
         if fewest_tokens >= self._context_tokens:
             raise self._too_long(f"at least {fewest_tokens}", param)
 

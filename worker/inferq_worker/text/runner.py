@@ -4,10 +4,9 @@ import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from inferq_shared.errors import InferqError
-from inferq_shared.events import Fragment, News
-from inferq_shared.jobs import Job, Json, Outcome
-from inferq_shared.requests import parse_request
+from inferq_shared.events import News
+from inferq_shared.jobs import Job, Json
+from inferq_shared.requests import Kind, parse_request
 from inferq_shared.results import to_result
 from inferq_shared.settings import ModelSettings
 from inferq_worker.attempt import Attempt
@@ -20,9 +19,10 @@ from inferq_worker.text.sequence import Sequence
 class TextRunner:
     def __init__(self, model: TextModel, settings: ModelSettings, publish: Callable[[News], None]) -> None:
         self._model = model
+        self.kinds: list[Kind] = ["chat", "completion"]
         self._publish = publish
         self._format = PromptFormat(model)
-        self._scheduler = Scheduler(model.engine, settings.slots, settings.step_tokens)
+        self._scheduler = Scheduler(model.engine, settings.step_tokens)
         self._inbox: SimpleQueue[dict[Sequence, Attempt]] = SimpleQueue()
         self._attempts: dict[Sequence, Attempt] = {}
         self._published_chars: dict[Sequence, int] = {}
@@ -32,9 +32,8 @@ class TextRunner:
         request = parse_request(job.kind, body)
         return Sequence(self._model, request, self._format.tokens(request), job.priority)
 
-    def submit(self, attempts: dict[Sequence, Attempt]) -> None:
-        self._publish(News([Fragment(a.job.id, a.job.attempts, 0, "") for a in attempts.values()]))
-        self._inbox.put(attempts)
+    def submit(self, prepared: dict[Attempt, Sequence]) -> None:
+        self._inbox.put({sequence: attempt for attempt, sequence in prepared.items()})
 
     def run_forever(self) -> None:
         while True:
@@ -48,9 +47,7 @@ class TextRunner:
     def _drop_unwanted(self) -> None:
         now = time.monotonic()
         for sequence, attempt in list(self._attempts.items()):
-            timeout_s = attempt.job.timeout_s
-            if timeout_s and sequence.started_at and now - sequence.started_at > timeout_s:
-                attempt.fail(InferqError(f"The job ran for longer than its timeout of {timeout_s:g} s.", "timeout"))
+            attempt.fail_if_overdue(now - (sequence.started_at or now))
             if attempt.outcome.done():
                 self._scheduler.remove(sequence)
                 self._forget(sequence)
@@ -61,7 +58,7 @@ class TextRunner:
             job, offset = self._attempts[sequence].job, self._published_chars.get(sequence, 0)
             # Batch lines publish no tokens: a subscriber gets their text when they end.
             if len(sequence.text) > offset and not job.batch_id:
-                fragments.append(Fragment(job.id, job.attempts, offset, sequence.text[offset:]))
+                fragments.append(self._attempts[sequence].record({"content": sequence.text[offset:]}))
                 self._published_chars[sequence] = len(sequence.text)
         self._publish(News(fragments))
         for sequence in changed:
@@ -80,4 +77,4 @@ def _settle(attempt: Attempt, sequence: Sequence) -> None:
     assert sequence.started_at
     answer = sequence.answer()
     rate = round(answer.completion_tokens / (time.monotonic() - sequence.started_at), 1)
-    attempt.settle(Outcome(attempt.job, to_result(attempt.job, answer), tokens_per_second=rate))
+    attempt.succeed(to_result(attempt.job, answer), rate)

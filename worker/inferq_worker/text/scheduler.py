@@ -6,7 +6,7 @@ import logging
 import time
 from collections.abc import Iterator
 from operator import attrgetter
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from inferq_shared.errors import InferqError, describe
 from inferq_worker.engines.base import Engine, Feed, Logits
@@ -30,11 +30,11 @@ class Prefix(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, max_running: int, step_tokens: int) -> None:
+    def __init__(self, engine: Engine, step_tokens: int) -> None:
         self._engine = engine
-        self._max_running = max_running
+        self._max_running = engine.slots // 2
         self._step_tokens = step_tokens
-        self._slots = Slots(engine, 2 * max_running)
+        self._slots = Slots(engine)
         self._arrivals = itertools.count()
         self._waiting: list[Sequence] = []
         self._running: dict[int, Sequence] = {}
@@ -91,18 +91,21 @@ class Scheduler:
     def _best_prefix(self, sequence: Sequence) -> Prefix:
         best = Prefix(None, 0)
         coming = []
+        longest = 0
         # The last token is always computed, for its logits.
         for slot, length in self._slots.matches(sequence.tokens[:-1]):
             holder = self._running.get(slot)
-            if holder and holder.computed < length:
-                if holder.priority <= sequence.priority:
-                    coming.append(Prefix(slot, length))
-                length = holder.computed
-            if length > best.length:
-                best = Prefix(slot, length)
+            computed = holder.computed if holder else self._slots.length(slot)
+            longest = max(longest, length)
+            if holder and computed < length and holder.priority <= sequence.priority:
+                coming.append(Prefix(slot, length))
+            if min(length, computed) > best.length and (computed <= length or self._engine.rewinds):
+                best = Prefix(slot, min(length, computed))
         for prefix in coming:
             if prefix.length >= best.length + _WORTH_WAITING_TOKENS:
                 best = prefix
+        # A prefix that was out of reach this time has now come twice, so it is likely to come again.
+        sequence.snapshots = {longest} if longest >= best.length + _WORTH_WAITING_TOKENS else set()
         return best
 
     def _make_room(self, sequence: Sequence, prefix: Prefix) -> bool:
@@ -125,6 +128,7 @@ class Scheduler:
             self._share(sequence, prefix)
         else:
             self._following[sequence] = prefix
+            self._running[cast(int, prefix.slot)].snapshots.add(prefix.length)
 
     def _is_computed(self, prefix: Prefix) -> bool:
         return prefix.slot not in self._running or self._running[prefix.slot].computed >= prefix.length
@@ -142,12 +146,22 @@ class Scheduler:
         budget = self._step_tokens
         for sequence in sorted(self._running.values(), key=_order):
             unread = len(sequence.tokens) - sequence.computed
-            count = 1 if unread == 1 else min(unread, budget)
+            count = 1 if unread == 1 else self._chunk_length(sequence, max(0, min(unread, budget)))
             if count and sequence not in self._following:
                 budget -= count if unread > 1 else 0
                 tokens = sequence.tokens[sequence.computed : sequence.computed + count]
-                feeds.append(Feed(sequence.slot, sequence.computed, tokens, logits=int(count == unread)))
+                feeds.append(Feed(sequence.slot, sequence.computed, tokens, int(count == unread), sequence.tiles))
         return feeds
+
+    def _chunk_length(self, sequence: Sequence, allowed: int) -> int:
+        """Stop at the next snapshot, and never inside a tile."""
+        start, tokens = sequence.computed, sequence.tokens
+        end = start + allowed
+        while start < end < len(tokens) and tokens[end] < 0 and tokens[end] == tokens[end - 1]:
+            end += 1
+        if not self._engine.rewinds:
+            end = min([end, *(length for length in sequence.snapshots if length > start)])
+        return end - start
 
     def _run(self, feeds: list[Feed]) -> list[Sequence]:
         try:
@@ -165,6 +179,8 @@ class Scheduler:
         for feed in feeds:
             sequence = self._running[feed.slot]
             sequence.computed += len(feed.tokens)
+            if not self._engine.rewinds and sequence.computed in sequence.snapshots:
+                self._slots.snapshot(feed.slot, sequence.tokens[: sequence.computed])
             if feed.logits:
                 changed.append(sequence)
                 try:

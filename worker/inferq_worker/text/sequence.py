@@ -6,6 +6,7 @@ from inferq_shared.results import Answer
 from inferq_worker.engines.base import Logits, TextModel
 from inferq_worker.text.output import Output
 from inferq_worker.text.sampler import Sampler
+from inferq_worker.vision.picture import Tile
 
 
 class Sequence:
@@ -16,6 +17,7 @@ class Sequence:
         self.prompt_tokens = len(prompt)
         context = model.engine.context_tokens
         self.max_length = min(len(prompt) + (request.token_limit or context), context)
+        self.tiles: dict[int, Tile] = {}
         self.text = ""
         self.finish_reason: str | None = None
         self.error: InferqError | None = None
@@ -24,6 +26,8 @@ class Sequence:
         self.arrival = 0
         self.slot = -1
         self.computed = 0
+        # Lengths at which to keep a copy of the slot, on an engine that cannot rewind to them.
+        self.snapshots: set[int] = set()
         self.cached_tokens = 0
         self.started_at: float | None = None
 
@@ -47,7 +51,10 @@ class Sequence:
         self.tokens.append(token)
         at_end = token in self._vocabulary.end_tokens
         at_limit = len(self.tokens) >= self.max_length
-        piece = b"" if at_end else self._vocabulary.piece(token, first=first)
+        silent = at_end or token in self._vocabulary.controls or token >= len(self._vocabulary.pieces)
+        piece = b"" if silent else self._vocabulary.pieces[token]
+        if first and self._vocabulary.pads_first_word:
+            piece = piece.removeprefix(b" ")
         self.text += self._output.push(piece, last=at_end or at_limit)
         if at_end or self._output.stopped:
             self.finish_reason = "stop"

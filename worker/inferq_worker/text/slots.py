@@ -9,17 +9,17 @@ from inferq_worker.engines.base import Engine
 
 
 class Slots:
-    def __init__(self, engine: Engine, count: int) -> None:
+    def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._empty = list(reversed(range(count)))
+        self._empty = list(reversed(range(engine.slots)))
         # What a slot holds or, while its prompt is being read, is going to hold.
-        self._tokens: dict[int, NDArray[np.int32]] = {}
+        self._tokens: dict[int, NDArray[np.int64]] = {}
         # Slots with no job, least recently used first.
         self._cached: dict[int, None] = {}
 
     def matches(self, tokens: list[int]) -> Iterator[tuple[int, int]]:
         """Each slot, in the order taken, with the length of the prefix that it has in common with `tokens`."""
-        wanted = np.array(tokens, np.int32)
+        wanted = np.array(tokens, np.int64)
         for slot, held in self._tokens.items():
             if length := min(len(held), len(wanted)):
                 same = held[:length] == wanted[:length]
@@ -30,16 +30,24 @@ class Slots:
         if not self._empty:
             self.evict(keep)
         slot = self._empty.pop()
-        self._tokens[slot] = np.array(tokens, np.int32)
+        self._tokens[slot] = np.array(tokens, np.int64)
         return slot
 
     def cache(self, slot: int, tokens: list[int]) -> None:
         """Give a slot up, keeping the tokens that it has computed."""
         if tokens:
-            self._tokens[slot] = np.array(tokens, np.int32)
+            self._tokens[slot] = np.array(tokens, np.int64)
             self._cached[slot] = None
         else:
             self._free(slot)
+
+    def length(self, slot: int) -> int:
+        return len(self._tokens[slot])
+
+    def snapshot(self, slot: int, tokens: list[int]) -> None:
+        """Cache a copy of a slot that holds exactly these tokens."""
+        copy = self.take(tokens, keep=None)
+        self.cache(copy, tokens[: self._engine.share(slot, copy, len(tokens))])
 
     def touch(self, slot: int) -> None:
         if slot in self._cached:

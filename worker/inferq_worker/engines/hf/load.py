@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.base import Engine, Feed, TextModel
+from inferq_worker.engines.base import DEFAULT_CONTEXT_TOKENS, Engine, Feed, TextModel
 from inferq_worker.engines.hf.attention import Unsupported
 from inferq_worker.engines.hf.linear import pack_linears
 from inferq_worker.engines.hf.packed import PackedEngine
@@ -20,8 +20,6 @@ from inferq_worker.hardware import Share
 
 log = logging.getLogger(__name__)
 
-# For a model that names no limit, such as a recurrent one.
-_DEFAULT_CONTEXT_TOKENS = 8192
 _PROBE_TOKENS = 12
 
 
@@ -37,7 +35,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     engine: Engine | None = None
     try:
         bytes_per_token = _check_packing(model)
-        engine = PackedEngine(model, *_sizes(model, settings, share, bytes_per_token))
+        engine = PackedEngine(model, 2 * settings.slots, *_sizes(model, settings, share, bytes_per_token))
     except InferqError:
         raise
     except Exception as error:
@@ -52,7 +50,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
             # The default implementation leaves the cap out.
             model.set_attn_implementation("eager")
         bytes_per_token = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
-        engine = PlainEngine(model, *_sizes(model, settings, share, bytes_per_token))
+        engine = PlainEngine(model, 2 * settings.slots, *_sizes(model, settings, share, bytes_per_token))
     template = tokenizer.get_chat_template() if tokenizer.chat_template else None
     return TextModel(engine, HfVocabulary(tokenizer, end_tokens), str(device), template, tokenizer.special_tokens_map)
 
@@ -86,7 +84,7 @@ def _check_packing(model: Any) -> int:
     size = model.get_input_embeddings().num_embeddings
     first, second = np.random.default_rng(0).integers(size, size=(2, _PROBE_TOKENS)).tolist()
     expected = model(input_ids=torch.tensor([first, second], device=model.device), use_cache=False).logits[:, -1]
-    engine = PackedEngine(model, 2 * _PROBE_TOKENS, _PROBE_TOKENS)
+    engine = PackedEngine(model, 2, 2 * _PROBE_TOKENS, _PROBE_TOKENS)
     engine.feed([Feed(0, 0, first[:-1], 0), Feed(1, 0, second[:5], 0)])
     actual = engine.feed([Feed(0, _PROBE_TOKENS - 1, first[-1:], 1), Feed(1, 5, second[5:], 1)])
     error = (torch.from_numpy(actual) - expected.float().cpu()).norm() / expected.float().norm().cpu()
@@ -103,7 +101,7 @@ def _sizes(model: Any, settings: ModelSettings, share: Share, bytes_per_token: i
     if rope.get("rope_type") == "longrope":
         # Past this length such a model changes the rotation of every token in the pass, other jobs' too.
         trained = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    context = settings.context_tokens or trained or _DEFAULT_CONTEXT_TOKENS
+    context = settings.context_tokens or trained or DEFAULT_CONTEXT_TOKENS
     if trained and context > trained:
         raise InferqError(f"context_tokens is {context}, but the model takes at most {trained}.")
     budget = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else share.cache_bytes

@@ -12,13 +12,15 @@ from inferq_worker.engines.hf.plan import Span
 
 
 class PackedEngine:
-    def __init__(self, model: Any, capacity: int, context_tokens: int) -> None:
+    def __init__(self, model: Any, slots: int, capacity: int, context_tokens: int) -> None:
         model.set_attn_implementation(IMPLEMENTATION)
         self._model = model
         self._device = model.device
         self._windows = _layer_windows(model.config.get_text_config())
         self._cells = Cells(capacity)
         self.memory = KvMemory(capacity)
+        self.slots = slots
+        self.rewinds = True
         self.context_tokens = context_tokens
 
     @property

@@ -22,10 +22,12 @@ class _Slot:
 
 
 class PlainEngine:
-    def __init__(self, model: Any, capacity: int, context_tokens: int) -> None:
+    def __init__(self, model: Any, slots: int, capacity: int, context_tokens: int) -> None:
         self._model = model
         self._capacity = capacity
         self._slots: defaultdict[int, _Slot] = defaultdict(_Slot)
+        self.slots = slots
+        self.rewinds = False
         self.context_tokens = context_tokens
 
     @property

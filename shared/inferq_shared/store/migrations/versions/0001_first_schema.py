@@ -38,6 +38,12 @@ def upgrade() -> None:
     )
     op.create_index("batches_by_status", "batches", ["status"])
     op.create_table(
+        "event_logs",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("events", sa.JSON(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id"),
+    )
+    op.create_table(
         "file_chunks",
         sa.Column("file_id", sa.Text(), nullable=False),
         sa.Column("number", sa.Integer(), nullable=False),
@@ -55,6 +61,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index("files_by_state", "files", ["state", "id"])
+    op.create_table(
+        "images",
+        sa.Column("job_id", sa.Text(), nullable=False),
+        sa.Column("number", sa.Integer(), nullable=False),
+        sa.Column("png", sa.LargeBinary(), nullable=False),
+        sa.PrimaryKeyConstraint("job_id", "number"),
+    )
     op.create_table(
         "jobs",
         sa.Column("id", sa.Text(), nullable=False),

@@ -1,42 +1,16 @@
-"""The engines and models that the conformance suite runs on, each with its library's own answers."""
+"""The transformers engine's subjects."""
 
 import shutil
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from inferq_shared.settings import STARTER_MODEL, ModelSettings
-from inferq_worker.engines import load_model
-from inferq_worker.engines.base import TextModel
-from inferq_worker.hardware import Share, usable_cores
-
-
-@dataclass
-class Subject:
-    model: TextModel
-    reference_logits: Callable
-    reference_greedy: Callable
-    shares: bool = True
-    tolerance: float = 1e-4
-
-    @property
-    def engine(self):
-        return self.model.engine
-
-    def assert_close(self, actual, expected):
-        errors = np.linalg.norm(actual - np.array(expected), axis=-1) / np.linalg.norm(expected, axis=-1)
-        assert errors.max() < self.tolerance
-
-
-def load(source, **options):
-    return load_model(ModelSettings(source=str(source), slots=8, **options), Share(usable_cores(), 2**29))
+from inferq_shared.settings import STARTER_MODEL
+from subjects.subject import Subject, load
 
 
 def with_transformers(source, shares=True, **options):

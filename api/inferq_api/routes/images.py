@@ -1,0 +1,25 @@
+"""OpenAI's image generation, and the images that a job has stored."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Request, Response
+
+from inferq_api.calls import call, collect
+from inferq_api.gateway import IdempotencyKey, TheGateway
+from inferq_api.http import JsonRoute
+from inferq_shared.image_request import ImageRequest
+from inferq_shared.store import outputs
+
+router = APIRouter(prefix="/v1", route_class=JsonRoute)
+
+
+@router.post("/images/generations")
+async def generate_images(
+    gateway: TheGateway, http: Request, body: ImageRequest, idempotency_key: IdempotencyKey = None
+) -> Response:
+    return await call(gateway, http, "image", idempotency_key, lambda job: collect(gateway.hub, http, job))
+
+
+@router.get("/jobs/{job_id}/images/{index}.png")
+def get_image(gateway: TheGateway, job_id: str, index: Annotated[int, Path(ge=0, le=1000)]) -> Response:
+    return Response(gateway.database.read(outputs.image, job_id, index), media_type="image/png")

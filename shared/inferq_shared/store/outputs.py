@@ -1,0 +1,27 @@
+"""What a job made besides its result: its events, for late subscribers, and its images."""
+
+from sqlalchemy import Connection, insert, select
+
+from inferq_shared.errors import not_found
+from inferq_shared.jobs import Json, Outcome
+from inferq_shared.store.tables import event_logs, images
+
+
+def save(connection: Connection, outcome: Outcome) -> None:
+    if outcome.events:
+        connection.execute(insert(event_logs), {"job_id": outcome.job.id, "events": outcome.events})
+    for number, png in enumerate(outcome.images):
+        connection.execute(insert(images), {"job_id": outcome.job.id, "number": number, "png": png})
+
+
+def events(connection: Connection, job_id: str) -> list[Json]:
+    return connection.scalar(select(event_logs.c.events).where(event_logs.c.job_id == job_id)) or []
+
+
+def image(connection: Connection, job_id: str, number: int) -> bytes:
+    png: bytes | None = connection.scalar(
+        select(images.c.png).where(images.c.job_id == job_id, images.c.number == number)
+    )
+    if png is None:
+        raise not_found("image", f"{job_id}/{number}")
+    return png

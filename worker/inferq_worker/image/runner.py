@@ -1,0 +1,4 @@
+"""The thread that runs an image model."""
+
+
+class ImageRunner: ...

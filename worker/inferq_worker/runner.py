@@ -1,0 +1,20 @@
+"""What the Celery consumer needs of the thread that runs a model."""
+
+from typing import Any, Protocol
+
+from inferq_shared.jobs import Job, Json
+from inferq_shared.requests import Kind
+from inferq_worker.attempt import Attempt
+
+
+class Runner(Protocol):
+    kinds: list[Kind]
+
+    def prepare(self, job: Job, body: Json) -> Any:
+        """Check a request and do the work that needs no model, on the caller's thread. Raises InferqError."""
+
+    def submit(self, prepared: dict[Attempt, Any]) -> None:
+        """Queue attempts, each with what `prepare` returned. The runner settles them."""
+
+    def run_forever(self) -> None:
+        """An exception from here ends the worker."""

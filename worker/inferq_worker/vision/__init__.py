@@ -1,0 +1,1 @@
+"""Images in prompts: fetching, decoding and naming them by content."""
