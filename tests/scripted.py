@@ -20,11 +20,11 @@ import numpy as np
 
 from inferq_worker.engines import base
 
-CONTROLS = ["<|end|>", "<|turn|>", "<|answer|>", "<|pause|>"]
+CONTROLS = ["<|end|>", "<|turn|>", "<|answer|>", "<|pause|>", "[TOOL_CALLS]"]
 PIECES = [b"\xf0\x9f", b"\xa6\x8a", b"ok E", b"D more", b"THE ", b"EN"]
 TOKENS = [bytes([byte]) for byte in range(256)] + PIECES + [text.encode() for text in CONTROLS]
 IDS = {piece: token for token, piece in enumerate(TOKENS)}
-END, TURN, ANSWER, PAUSE = range(len(TOKENS) - len(CONTROLS), len(TOKENS))
+END, TURN, ANSWER, PAUSE, TOOL_CALLS = range(len(TOKENS) - len(CONTROLS), len(TOKENS))
 TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('System messages must come first') }}{% endif %}"
@@ -69,7 +69,7 @@ class Engine:
         return 10**9
 
     def feed(self, feeds):
-        logits = np.full((sum(feed.logits for feed in feeds), len(TOKENS)), -np.inf, np.float32)
+        logits = np.full((sum(feed.logits for feed in feeds), len(TOKENS)), -50, np.float32)
         rows = iter(logits)
         for feed in feeds:
             slot = self.held.setdefault(feed.slot, Slot())
@@ -95,7 +95,8 @@ class Engine:
         start = slot.tokens.index(ANSWER) + 1
         if slot.steps is None:
             prompt = bytes(token for token in slot.tokens[:start] if token < 256).decode()
-            items = json.JSONDecoder().raw_decode(prompt, prompt.index("["))[0] if "[" in prompt else ["ok"]
+            found = re.search(r"(^|: )(?=\[)(?![^<]*</tools>)", prompt)
+            items = json.JSONDecoder().raw_decode(prompt, found.end())[0] if found else ["ok"]
             slot.steps = [step for item in items for step in _steps(item)]
         index = length - start - slot.tokens[start:length].count(PAUSE)
         for step in slot.steps:
@@ -129,4 +130,10 @@ def load(settings, share):
             loads.write("load\n")
         while not gate.exists():
             time.sleep(0.02)
-    return base.TextModel(Engine(settings.context_tokens or 8192, 2 * settings.slots), Vocabulary(), "cpu", TEMPLATE)
+    return base.TextModel(
+        Engine(settings.context_tokens or 8192, 2 * settings.slots),
+        Vocabulary(),
+        "cpu",
+        TEMPLATE,
+        weights_id="scripted",
+    )

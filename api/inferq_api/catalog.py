@@ -1,25 +1,63 @@
 """Which models take jobs, and how each is doing."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
 
-from inferq_shared.errors import InferqError
+from inferq_shared.constraints import require_compilable
+from inferq_shared.errors import InferqError, wrong_kind
+from inferq_shared.requests import THINKING_SUFFIX, ChatRequest, Kind, TextRequest, parse_request
+from inferq_shared.settings import ModelSettings
 from inferq_shared.store.workers import Worker
 
 
 class Catalog:
-    def __init__(self, configured: Collection[str], workers: Sequence[Worker]) -> None:
+    def __init__(self, configured: Mapping[str, ModelSettings], workers: Sequence[Worker]) -> None:
+        self._configured = configured
         self.workers = [worker for worker in workers if worker.alive]
         # A gateway with no models of its own keeps taking jobs for a model whose workers are away.
         announced = self.workers if configured else workers
         self.names = list(dict.fromkeys([*configured, *(worker.model for worker in announced)]))
 
-    def resolve(self, name: str | None) -> str:
-        if name is None and self.names:
-            return self.names[0]
-        if name in self.names:
-            return name
+    def admit(self, kind: Kind, body: Any) -> tuple[Kind, str]:
+        """Check a request as far as can be done without its model. Returns its true kind, and the model."""
+        request = parse_request(kind, body)
+        if isinstance(request, TextRequest):
+            require_compilable(request)
+        if isinstance(request, ChatRequest) and request.images:
+            kind = "vision"
+        if request.model is not None:
+            candidates = [self.resolve(request.model)]
+        else:
+            # A model that is known to take the kind comes before one that is still loading.
+            candidates = sorted(self.names, key=lambda name: kind == "vision" and not self.kinds(name))
+        for name in candidates:
+            if kind in (self.kinds(name) or self._possible_kinds(name)):
+                return kind, name
+        if request.model is not None:
+            raise wrong_kind(request.model, kind)
+        raise self._not_found(f"No model takes {kind} jobs.")
+
+    def resolve(self, name: str) -> str:
+        for candidate in (name, name.removesuffix(THINKING_SUFFIX)):
+            if candidate in self.names:
+                return candidate
+        raise self._not_found(f"There is no model {name!r}.")
+
+    def kinds(self, name: str) -> list[Kind]:
+        """Empty until a worker has loaded the model."""
+        return next((w.details["kinds"] for w in self.workers if w.model == name and "kinds" in w.details), [])
+
+    def _possible_kinds(self, name: str) -> tuple[Kind, ...]:
+        if not (model := self._configured.get(name)):
+            return get_args(Kind)
+        if model.engine == "stable-diffusion":
+            return ("image",)
+        blind = model.engine == "rwkv" or (model.engine == "llama-cpp" and not model.mmproj)
+        return ("chat", "completion") if blind else ("chat", "completion", "vision")
+
+    def _not_found(self, message: str) -> InferqError:
         known = f"The models are: {', '.join(self.names)}." if self.names else "No worker has announced a model."
-        raise InferqError(f"There is no model {name!r}. {known}" if name else known, "model_not_found", "model")
+        return InferqError(f"{message} {known}", "model_not_found", "model")
 
     def state(self, name: str) -> str:
         states = {worker.state for worker in self.workers if worker.model == name}

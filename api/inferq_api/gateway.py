@@ -21,7 +21,7 @@ from inferq_shared.body import Body
 from inferq_shared.broker import Broker, connect_redis
 from inferq_shared.ids import new_id
 from inferq_shared.jobs import DEFAULT_PRIORITY, LAST_PRIORITY, Job, Json
-from inferq_shared.requests import Kind, parse_request
+from inferq_shared.requests import Kind
 from inferq_shared.settings import Settings
 from inferq_shared.store import jobs, workers
 from inferq_shared.store.database import open_database
@@ -61,13 +61,12 @@ class Gateway:
 
     def submit(self, submission: Submission, idempotency_key: str | None) -> Job:
         """Once this returns, the job is on disk and will end, whatever becomes of Redis."""
-        name = parse_request(submission.kind, submission.request).model
-        model = name if name in self.settings.models else self.catalog().resolve(name)
+        kind, model = self.catalog().admit(submission.kind, submission.request)
         idempotency = None
         if idempotency_key:
             canonical = json.dumps(submission.model_dump(exclude_defaults=True), sort_keys=True)
             idempotency = jobs.Idempotency(idempotency_key, hashlib.sha256(canonical.encode()).hexdigest())
-        values = {**submission.model_dump(exclude={"request"}), "id": new_id("job_"), "model": model}
+        values = {**submission.model_dump(exclude={"request"}), "id": new_id("job_"), "kind": kind, "model": model}
         job, new = self.database.write(jobs.submit, values, submission.request, idempotency)
         if new:
             self.dispatcher.send(job)

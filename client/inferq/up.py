@@ -20,6 +20,10 @@ from inferq_shared.settings import Settings, require_safe_address
 from inferq_shared.store.database import open_database
 
 _TICK_S = 0.1
+_EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
+    "chat": ("/v1/chat/completions", {"stream": True, "messages": [{"role": "user", "content": "What is a job queue?"}]}),
+    "image": ("/v1/images/generations", {"prompt": "a lighthouse at dusk", "response_format": "url"}),
+}
 
 
 def run(settings: Settings) -> None:
@@ -64,17 +68,17 @@ def _supervise(supervisor: Supervisor, settings: Settings) -> None:
 def _greet(gateway: Connection, settings: Settings) -> bool:
     """Once every model has loaded or failed, say so."""
     try:
-        states = {model["id"]: model["state"] for model in gateway.call("GET", "/v1/models")["data"]}
+        models = gateway.call("GET", "/v1/models")["data"]
     except InferqError:
         return False
-    if any(states.get(name) not in ("ready", "failed") for name in settings.models):
+    if any(model["state"] not in ("ready", "failed") for model in models):
         return False
-    if not (ready := [name for name in settings.models if states[name] == "ready"]):
+    if not (ready := [model for model in models if model["state"] == "ready"]):
         print("No model could be loaded, so every job will fail. Press Ctrl-C, and fix the cause above.", flush=True)
         return True
-    body = {"model": ready[0], "stream": True, "messages": [{"role": "user", "content": "What is a job queue?"}]}
+    path, body = _EXAMPLES["image" if "image" in ready[0]["kinds"] else "chat"]
     key = ' -H "Authorization: Bearer $INFERQ_API_KEY"' if settings.api_key else ""
-    curl = f"curl -N {gateway.url}/v1/chat/completions{key} -d {shlex.quote(json.dumps(body))}"
+    curl = f"curl -N {gateway.url}{path}{key} -d {shlex.quote(json.dumps({'model': ready[0]['id'], **body}))}"
     print(f"\ninferq is ready at {gateway.url}. Try:\n\n  {curl}\n", flush=True)
     return True
 

@@ -39,7 +39,12 @@ class Job:
         return self.status not in UNFINISHED
 
     def to_json(self, position: int | None = None) -> Json:
-        return {"object": "job", **vars(self), "position": position}
+        return {
+            "object": "job",
+            **vars(self),
+            "position": position,
+            "cached": bool(self.result and self.result.get("cached")),
+        }
 
 
 @dataclass(frozen=True)
@@ -52,3 +57,4 @@ class Outcome:
     tokens_per_second: float | None = None
     events: list[Json] = field(default_factory=list)
     images: list[bytes] = field(default_factory=list)
+    answer_key: str | None = None

@@ -9,6 +9,7 @@ MAX_BATCH_LINES = 50_000
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_IMAGES = 32
+MAX_CHOICES = 128
 
 
 def too_large(what: str, limit_bytes: int) -> InferqError:

@@ -1,12 +1,14 @@
-"""The OpenAI request bodies."""
+"""The OpenAI request bodies, with the extensions that vLLM and llama-server have in common use."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, field_validator, model_validator
 
 from inferq_shared.body import Body
 from inferq_shared.errors import InferqError
 from inferq_shared.image_request import ImageRequest
+from inferq_shared.limits import MAX_CHOICES, MAX_IMAGES
+from inferq_shared.messages import Function, ImagePart, Message, NamedToolChoice, Tool
 
 Kind = Literal["chat", "vision", "completion", "image"]
 ENDPOINT_KINDS: dict[str, Kind] = {
@@ -14,29 +16,15 @@ ENDPOINT_KINDS: dict[str, Kind] = {
     "/v1/completions": "completion",
     "/v1/images/generations": "image",
 }
+# After a model's name, this turns on reasoning.
+THINKING_SUFFIX = ":thinking"
 
-
-class TextPart(Body):
-    type: Literal["text"]
-    text: str
-
-
-class Message(Body):
-    ignored = frozenset({"annotations", "parsed", "refusal"})
-    neutral: ClassVar = {"tool_calls": [[]]}
-
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[TextPart]
-    name: str | None = None
-
-    @field_validator("content", mode="before", json_schema_input_type=str | list[TextPart])
-    @classmethod
-    def _as_parts(cls, content: Any) -> Any:
-        if isinstance(content, str):
-            return [{"type": "text", "text": content}]
-        if not isinstance(content, list):
-            raise ValueError("expected a string or a list of content parts")
-        return content
+Schema = dict[str, Any]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1024)]],
+    Field(max_length=64),
+    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
+]
 
 
 class StreamOptions(Body):
@@ -45,11 +33,29 @@ class StreamOptions(Body):
     include_usage: bool = False
 
 
-Stops = Annotated[
-    list[Annotated[str, Field(min_length=1, max_length=1024)]],
-    Field(max_length=64),
-    BeforeValidator(lambda stop: [stop] if isinstance(stop, str) else stop, json_schema_input_type=str | list[str]),
-]
+class NamedSchema(Body):
+    ignored = frozenset({"description", "name", "strict"})
+
+    definition: Schema = Field(alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    # llama-server's place for the schema.
+    definition: Schema | None = Field(None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and not self.json_schema and self.definition is None:
+            raise ValueError("json_schema is required")
+        return self
+
+
+class StructuredOutputs(Body):
+    definition: Schema | None = Field(None, alias="json")
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1)
 
 
 class TextRequest(Body):
@@ -57,7 +63,6 @@ class TextRequest(Body):
         {
             "cache_prompt",
             "metadata",
-            "parallel_tool_calls",
             "prediction",
             "prompt_cache_key",
             "prompt_cache_options",
@@ -71,54 +76,126 @@ class TextRequest(Body):
     neutral: ClassVar = {
         "best_of": [1],
         "echo": [False],
-        "frequency_penalty": [0],
-        "logit_bias": [{}],
+        "max_tokens": [-1],
         "modalities": [["text"]],
-        "n": [1],
-        "presence_penalty": [0],
+        "n_predict": [-1],
         "response_format": [{"type": "text"}],
+        "seed": [-1],
         "suffix": [""],
-        "tool_choice": ["none", "auto"],
-        "tools": [[]],
+        "verbosity": ["medium"],
     }
 
     model: str | None = None
-    max_tokens: int | None = Field(None, ge=1)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    cache: bool = Field(True, description="Whether a stored answer to the same request may be reused.")
+
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    stop: Stops = []
+    stop_count: int = Field(1, ge=1, description="Stop at this occurrence of a stop string.")
+    ignore_eos: bool = False
+    skip_special_tokens: bool = True
+
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     top_k: int = Field(0, ge=-1, description="0 and -1 turn it off.")
+    min_p: float = Field(0, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: Stops = []
-    stream: bool = False
-    stream_options: StreamOptions = StreamOptions()
+    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] = {}
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    penalty_decay: float = Field(1, gt=0, le=1)
+    repetition_penalty: float = Field(
+        1, ge=0.01, le=100, validation_alias=AliasChoices("repetition_penalty", "repeat_penalty")
+    )
+    no_repeat_ngram_size: int = Field(0, ge=0, le=128)
+
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = StructuredOutputs()
+    guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = Field(None, min_length=1)
 
     @property
     def token_limit(self) -> int | None:
         return self.max_tokens
 
+    @property
+    def alternatives(self) -> int | None:
+        """How many likeliest tokens to report beside each one; None if no log probabilities are wanted."""
+        return None
+
 
 class ChatRequest(TextRequest):
-    neutral: ClassVar = {**TextRequest.neutral, "logprobs": [False], "top_logprobs": [0]}
-
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+    tools: list[Tool] = Field([], max_length=512)
+    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if self.must_call and not self.callable_functions:
+            raise ValueError("tool_choice asks for a call to a function that is not in tools")
+        if len(self.images) > MAX_IMAGES:
+            raise ValueError(f"messages hold more than {MAX_IMAGES} images")
+        return self
 
     @property
     def token_limit(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    @property
+    def alternatives(self) -> int | None:
+        return self.top_logprobs if self.logprobs else None
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return [part for message in self.messages for part in message.content if isinstance(part, ImagePart)]
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_functions(self) -> list[Function]:
+        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
+        if isinstance(self.tool_choice, NamedToolChoice):
+            return [function for function in functions if function.name == self.tool_choice.function.name]
+        return functions
+
 
 class CompletionRequest(TextRequest):
-    prompt: str | list[int]
+    prompt: list[str | list[int]] = Field(min_length=1)
+    logprobs: int | None = Field(None, ge=0, le=20)
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]])
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and len(prompt) == 1 and isinstance(prompt[0], str | list):
-            prompt = prompt[0]
-        if not (isinstance(prompt, str) or (isinstance(prompt, list) and all(type(token) is int for token in prompt))):
-            raise ValueError("expected one string or one list of token ids; send several prompts as a batch")
-        return prompt
+    def _as_list(cls, prompt: Any) -> Any:
+        one = not isinstance(prompt, list) or (prompt and isinstance(prompt[0], int))
+        return [prompt] if one else prompt
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _false_is_off(cls, logprobs: Any) -> Any:
+        return None if logprobs is False else logprobs
+
+    @model_validator(mode="after")
+    def _few_enough(self) -> Self:
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise ValueError(f"prompt: the prompts times n come to more than {MAX_CHOICES}; send a batch")
+        return self
+
+    @property
+    def alternatives(self) -> int | None:
+        return self.logprobs
 
 
 Request = ChatRequest | CompletionRequest | ImageRequest

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from dotenv import load_dotenv
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, ValidationError, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from inferq_shared.errors import InferqError
@@ -54,6 +54,9 @@ class ModelSettings(BaseModel):
     def _infer_engine(self) -> Self:
         if not self.engine:
             self.engine = _engine_for(self)
+        if self.engine == "stable-diffusion" and "slots" not in self.model_fields_set:
+            # Images are drawn one at a time, so holding more jobs would only keep them from other workers.
+            self.slots = 1
         for name, engine in _ENGINE_OF_SETTING.items():
             if getattr(self, name) != ModelSettings.model_fields[name].default and self.engine != engine:
                 raise ValueError(f"{name} is a setting of the {engine} engine, and this model's is {self.engine}")
@@ -73,7 +76,7 @@ _ENGINE_OF_SETTING = {
 
 def _engine_for(model: ModelSettings) -> str:
     source = model.source.lower().rstrip("/")
-    if model.components:
+    if model.components or source.endswith((".safetensors", ".ckpt")):
         return "stable-diffusion"
     if source.endswith(".pth"):
         return "rwkv"
@@ -92,6 +95,10 @@ class Settings(BaseModel):
     redis_url: str | None = Field(None, pattern=r"^(rediss?|unix)://", repr=False)
     # How long a silent worker keeps its jobs. Too short, and a stalled worker's jobs run twice.
     lease_s: float = Field(6, ge=1)
+    # How long a deterministic request's answer is reused for. 0 turns that off, except within a batch.
+    reuse_answers_s: float = Field(3600, ge=0)
+    # Private networks that users' URLs may reach. Each one is open to every caller.
+    allowed_networks: list[IPvAnyNetwork] = []
     models: dict[str, ModelSettings] = {}
 
     @property

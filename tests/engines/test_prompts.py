@@ -6,11 +6,13 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from inferq_shared.errors import InferqError
 from inferq_shared.requests import parse_request
-from inferq_shared.settings import STARTER_MODEL
+from inferq_shared.settings import STARTER_MODEL, ModelSettings
 from inferq_worker.engines.base import TextModel
 from inferq_worker.engines.hf.vocabulary import HfVocabulary
 from inferq_worker.text.prompt import PromptFormat
 from scripted import Engine
+
+SETTINGS = ModelSettings(source="none")
 
 
 @pytest.fixture(scope="module")
@@ -40,11 +42,11 @@ def sentencepiece():
 
 def chat(model, *messages):
     body = {"messages": [{"role": role, "content": content} for role, content in messages]}
-    return PromptFormat(model).tokens(parse_request("chat", body))
+    return PromptFormat(model, SETTINGS).prompts(parse_request("chat", body))[0].tokens
 
 
 def raw(model, prompt):
-    return PromptFormat(model).tokens(parse_request("completion", {"prompt": prompt}))
+    return PromptFormat(model, SETTINGS).prompts(parse_request("completion", {"prompt": prompt}))[0].tokens
 
 
 def test_the_prompt_is_the_one_that_transformers_builds(smol, tokenizer):

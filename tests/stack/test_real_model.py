@@ -1,8 +1,12 @@
 """The whole stack under the starter model, through the openai client."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
+from typing import Literal
 
+import jsonschema
 import openai
+import pydantic
 import pytest
 
 from harness import Stack, content, line
@@ -11,7 +15,7 @@ from inferq_shared.settings import STARTER_MODEL
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    stack = Stack(tmp_path_factory.mktemp("real"), models={})
+    stack = Stack(tmp_path_factory.mktemp("real"), models={}, reuse_answers_s=0)
     try:
         yield stack.start()
     finally:
@@ -63,6 +67,60 @@ def test_a_batch_equals_single_requests_and_computes_each_document_once(real):
 def test_a_prompt_past_the_context_is_refused_with_both_counts(real):
     with pytest.raises(openai.BadRequestError, match=r"90\d\d tokens.*8192"):
         real.openai.chat.completions.create(**ask("word " * 9000), stream=True)
+
+
+def record(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+TEXT = {"type": "string", "maxLength": 30}
+SCHEMAS = [
+    record(name=TEXT, age={"type": "integer", "minimum": 0, "maximum": 120}),
+    record(mood={"enum": ["glad", "sad", "ça va 🦊"]}, sure={"type": "boolean"}),
+    {"type": "array", "items": {"type": "number", "exclusiveMinimum": -1, "maximum": 1}, "minItems": 1, "maxItems": 3},
+    record(code={"type": "string", "pattern": "^[A-Z]{2}-[0-9]{3}$"}, day={"type": "string", "format": "date"}),
+    {"anyOf": [record(kind={"const": "cat"}), record(kind={"const": "dog"}, name=TEXT), {"type": "null"}]},
+    {
+        "$defs": {"point": record(x={"enum": [1, 2]})},
+        **record(a={"$ref": "#/$defs/point"}, b={"$ref": "#/$defs/point"}),
+    },
+    {
+        "type": "object",
+        "properties": {"note": {"type": ["string", "null"], "maxLength": 9}},
+        "additionalProperties": False,
+    },
+    {"type": "array", "prefixItems": [TEXT, {"type": "integer", "multipleOf": 5}], "items": False, "minItems": 2},
+    record(tags={"type": "array", "items": record(tag=TEXT), "maxItems": 2}, end={"const": '<|im_end|> "/\n'}),
+    {"type": "object"},
+]
+
+
+def test_two_hundred_sampled_answers_over_ten_schemas_all_validate(real):
+    def body(n):
+        form = {"type": "json_schema", "json_schema": {"name": "it", "schema": SCHEMAS[n % 10]}}
+        return ask("Describe a pet as JSON.", temperature=1, seed=n, max_tokens=80, response_format=form)
+
+    batch = real.run_batch([line(n, body(n)) for n in range(200)])
+    choices = [record["response"]["body"]["choices"][0] for record in real.records(batch.output_file_id)]
+    finished = {n: choice for n, choice in enumerate(choices) if choice["finish_reason"] == "stop"}
+    assert (len(choices), len(finished) > 170, {n % 10 for n in finished}) == (200, True, set(range(10)))
+    for n, choice in finished.items():
+        jsonschema.validate(json.loads(choice["message"]["content"]), SCHEMAS[n % 10])
+
+
+def test_parse_fills_a_pydantic_model_and_a_named_tool_is_called(real):
+    class Capital(pydantic.BaseModel):
+        city: str
+        size: Literal["small", "large"]
+
+    body = ask("What is the capital of France?", max_tokens=60)
+    assert real.openai.chat.completions.parse(**body, response_format=Capital).choices[0].message.parsed.city == "Paris"
+    named = {"type": "function", "function": {"name": "Capital"}}
+    with real.openai.chat.completions.stream(
+        **body, tools=[openai.pydantic_function_tool(Capital)], tool_choice=named
+    ) as stream:
+        (call,) = stream.get_final_completion().choices[0].message.tool_calls
+    assert isinstance(call.function.parsed_arguments, Capital)
 
 
 def test_a_job_survives_its_workers_death_and_its_result_a_restart(real):

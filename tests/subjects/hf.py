@@ -47,6 +47,7 @@ def tiny(model_type, shares=True, **options):
         return with_transformers(folder, shares)
 
 
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GQA = {"num_key_value_heads": 2, "intermediate_size": 96}
 MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 SUBJECTS = {

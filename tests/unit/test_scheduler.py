@@ -69,11 +69,11 @@ def finish(scheduler):
     pytest.fail("the scheduler is stuck")
 
 
-def expected_text(sequence):
+def expected_tokens(sequence):
     tokens = sequence.tokens[: sequence.prompt_tokens]
     while len(tokens) < sequence.max_length:
         tokens.append(successor(tokens))
-    return bytes(tokens[sequence.prompt_tokens :]).decode()
+    return tokens
 
 
 PROMPTS = st.lists(st.sampled_from([b"A" * 30, b"B" * 12, b"C", b"D"]), min_size=1, max_size=4).map(b"".join)
@@ -100,7 +100,7 @@ def test_every_answer_is_right_whatever_the_arrivals_memory_and_cancellations(
         if cancel < len(sequences) and not sequences[cancel].ended:
             scheduler.remove(sequences.pop(cancel))
     finish(scheduler)
-    assert [sequence.text for sequence in sequences] == [expected_text(sequence) for sequence in sequences]
+    assert [sequence.tokens for sequence in sequences] == [expected_tokens(sequence) for sequence in sequences]
     assert max(engine.steps, default=0) <= step_tokens + slots
 
 
@@ -139,7 +139,7 @@ def test_answers_that_outgrow_memory_take_turns_and_all_finish():
     sequences = [add(scheduler, engine, prompt, 800) for prompt in (b"a", b"b", b"c")]
     assert len(scheduler.step()) == 3
     finish(scheduler)
-    assert [sequence.text for sequence in sequences] == [expected_text(sequence) for sequence in sequences]
+    assert [sequence.tokens for sequence in sequences] == [expected_tokens(sequence) for sequence in sequences]
 
 
 def test_an_engine_that_fails_on_anything_is_not_blamed_on_the_job():

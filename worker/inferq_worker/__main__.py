@@ -20,6 +20,7 @@ from inferq_worker.hardware import allowed_cpus, keep_freed_memory, take_share
 from inferq_worker.image.runner import ImageRunner
 from inferq_worker.leases import Leases
 from inferq_worker.publisher import Publisher
+from inferq_worker.reuse import Reuse
 from inferq_worker.runner import Runner
 from inferq_worker.text.runner import TextRunner
 
@@ -33,7 +34,8 @@ def main(name: str) -> None:
     publisher = Publisher(redis)
     details = {"host": socket.gethostname(), "pid": os.getpid(), "device": None, "cpus": None, "error": None}
     worker = Worker(new_id("worker_"), name, "loading", 2 * settings.models[name].slots, details)
-    leases = Leases(open_database(settings), worker, settings.lease_s, publisher.publish)
+    database = open_database(settings)
+    leases = Leases(database, worker, settings.lease_s, publisher.publish)
     leases.start(redis)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     loaded: Future[Runner] = Future()
@@ -46,7 +48,8 @@ def main(name: str) -> None:
             leases.set_state("failed", error=reason)
             signal.pause()
         else:
-            consume(settings.broker_url, worker, leases, loaded.result())
+            runner = loaded.result()
+            consume(settings.broker_url, worker, leases, runner, Reuse(database, runner, settings.reuse_answers_s))
     except KeyboardInterrupt:
         pass
     leases.set_state("stopped")
@@ -61,7 +64,7 @@ def _host_model(settings: Settings, worker: Worker, publisher: Publisher, loaded
         share = take_share(model_settings, list(settings.models.values()))
         model = load_model(model_settings, share)
         runner: Runner = (
-            TextRunner(model, model_settings, publisher.publish)
+            TextRunner(model, model_settings, publisher.publish, settings.allowed_networks)
             if isinstance(model, TextModel)
             else ImageRunner(model, model_settings, publisher.publish)
         )

@@ -14,6 +14,7 @@ class Attempt:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.outcome: Future[Outcome] = Future()
+        self.answer_key: str | None = None
         self._events: list[Json] = []
 
     @property
@@ -30,10 +31,10 @@ class Attempt:
         return Fragment(*self.key, len(self._events), event)
 
     def succeed(self, result: Json, tokens_per_second: float | None = None, images: list[bytes] | None = None) -> None:
-        self._settle(Outcome(self.job, result, None, tokens_per_second, self._events, images or []))
+        self._settle(Outcome(self.job, result, None, tokens_per_second, self._events, images or [], self.answer_key))
 
     def fail(self, error: InferqError) -> None:
-        self._settle(Outcome(self.job, error=error.to_json(), events=self._events))
+        self._settle(Outcome(self.job, error=error.to_json(), events=list(self._events)))
 
     def fail_if_overdue(self, running_s: float) -> None:
         if (timeout_s := self.job.timeout_s) and running_s > timeout_s:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,6 +53,15 @@ def usable_cores(cgroup: Path = CGROUP) -> int:
 def usable_memory_bytes(cgroup: Path = CGROUP) -> int:
     limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().available, *limit])
+
+
+def resident_bytes() -> int:
+    """This process's memory and its children's, since an image model lives in a child."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children()):
+        with suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
 
 
 def _numbers(*paths: Path) -> list[int]:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
-import psutil
 from redis import Redis, RedisError
 from sqlalchemy import Connection
 
@@ -17,6 +16,7 @@ from inferq_shared.store import jobs, workers
 from inferq_shared.store.database import Database
 from inferq_shared.store.workers import Worker
 from inferq_worker.attempt import Attempt
+from inferq_worker.hardware import resident_bytes
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +78,7 @@ class Leases:
 
     def _renew(self) -> None:
         held = list(self._held)
-        self._worker.details |= {"jobs": len(held), "memory_bytes": psutil.Process().memory_info().rss}
+        self._worker.details |= {"jobs": len(held), "memory_bytes": resident_bytes()}
 
         def renew(connection: Connection) -> set[tuple[str, int]]:
             workers.announce(connection, self._worker, self._lease_s)

@@ -10,6 +10,7 @@ from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.jobs import Job, Json
 from inferq_shared.process import Loop
+from inferq_shared.requests import ENDPOINT_KINDS
 from inferq_shared.store import batches, files, jobs
 from inferq_shared.store.batches import Batch, Line
 from inferq_shared.store.database import Database
@@ -85,9 +86,11 @@ class BatchFiles:
         return files.write(self._database, f"{batch.id}_{which}.jsonl", "batch_output", records)
 
     def _jobs(self, batch: Batch) -> Iterator[Job]:
+        # An image job's result can be many megabytes.
+        size = 4 if ENDPOINT_KINDS[batch.endpoint] == "image" else 500
         after, more = None, True
         while more:
-            found, more = self._database.read(jobs.page, Page(500, after, ascending=True), batch_id=batch.id)
+            found, more = self._database.read(jobs.page, Page(size, after, ascending=True), batch_id=batch.id)
             yield from found
             after = found[-1].id
 

@@ -11,7 +11,7 @@ from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.jobs import Json
 from inferq_shared.limits import MAX_BATCH_LINES, MAX_REQUEST_BYTES, too_large
-from inferq_shared.requests import ENDPOINT_KINDS, parse_request
+from inferq_shared.requests import ENDPOINT_KINDS
 from inferq_shared.store.batches import Line
 
 _MAX_REPORTED_ERRORS = 100
@@ -81,10 +81,10 @@ def to_line(text: bytes, rank: int, endpoint: str, catalog: Catalog) -> Line:
             raise InferqError(f"url: expected {endpoint}, the batch's endpoint", param="url")
         if not isinstance(body := record.get("body"), dict):
             raise InferqError("body: expected a JSON object that holds the request", param="body")
-        model = catalog.resolve(parse_request(ENDPOINT_KINDS[endpoint], body).model)
+        kind, model = catalog.admit(ENDPOINT_KINDS[endpoint], body)
     except InferqError as error:
-        return Line(record["custom_id"], rank, error=error.to_json())
-    return Line(record["custom_id"], rank, model, body)
+        return Line(record["custom_id"], rank, ENDPOINT_KINDS[endpoint], error=error.to_json())
+    return Line(record["custom_id"], rank, kind, model, body)
 
 
 def _blank(line: bytes) -> bool:

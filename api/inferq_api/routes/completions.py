@@ -1,7 +1,7 @@
 """OpenAI's chat and text completions."""
 
 import asyncio
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
@@ -75,25 +75,36 @@ async def _chunks(hub: Hub, job: Job, include_usage: bool) -> AsyncGenerator[Jso
     """The first chunk comes when a worker has accepted the prompt."""
     head = envelope(job, chunk=True) | ({"usage": None} if include_usage else {})
 
-    def chunk(delta: Json, finish_reason: str | None = None) -> Json:
-        content = {"text": delta.get("content", "")} if job.kind == "completion" else {"delta": delta}
-        return {**head, "choices": [{"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}]}
+    begun: set[int] = set()
 
-    begun = False
+    def chunks(delta: Json, finish_reason: str | None = None) -> Iterator[Json]:
+        """A choice's first chunk gives its role."""
+        index = delta.get("index", 0)
+        if index not in begun:
+            begun.add(index)
+            yield from chunks({"index": index, "role": "assistant", "content": ""})
+        said = {name: value for name, value in delta.items() if name not in ("index", "logprobs")}
+        if said or finish_reason or "logprobs" in delta:
+            content = {"text": said.get("content", "")} if job.kind == "completion" else {"delta": said}
+            choice = {"index": index, **content, "logprobs": delta.get("logprobs"), "finish_reason": finish_reason}
+            yield {**head, "choices": [choice]}
+
     async with aclosing(follow(hub, job.id, Cursor())) as events:
         async for name, _, data in events:
-            if name == "status" and data["status"] == "running" and not begun:
-                begun = True
-                yield chunk({"role": "assistant", "content": ""})
-            elif name == "delta":
-                yield chunk(data)
-            elif name == "restart":
+            if name == "restart":
                 raise InferqError("The worker stopped in the middle of this answer. Ask again.", "worker_lost")
-            elif name == "done":
+            if name == "done":
                 job = data
+            elif name == "delta" or data["status"] == "running":
+                for chunk in chunks(data if name == "delta" else {}):
+                    yield chunk
     if not job.result:
         raise failure(job)
-    yield chunk({}, job.result["choices"][0]["finish_reason"])
+    if job.result.get("cached"):
+        head["cached"] = True
+    for choice in job.result["choices"]:
+        for chunk in chunks({"index": choice["index"]}, choice["finish_reason"]):
+            yield chunk
     if include_usage:
         yield {**head, "choices": [], "usage": job.result["usage"]}
 

@@ -58,5 +58,6 @@ def _model(catalog: Catalog, name: str) -> Json:
         "created": 0,
         "owned_by": "inferq",
         "state": catalog.state(name),
+        "kinds": catalog.kinds(name),
         "error": error and error.to_json(),
     }

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, delete, insert, select, update
 from inferq_shared.errors import InferqError, not_found
 from inferq_shared.ids import line_job_id, new_id
 from inferq_shared.jobs import BATCH_PRIORITY, Json
-from inferq_shared.requests import ENDPOINT_KINDS
+from inferq_shared.requests import Kind
 from inferq_shared.store import files, jobs, tables
 from inferq_shared.store.paging import Page, read_page
 from inferq_shared.store.tables import batches, now
@@ -32,6 +32,7 @@ class Line:
 
     custom_id: str
     rank: int
+    kind: Kind
     model: str = ""
     request: Json | None = None
     error: Json | None = None
@@ -67,7 +68,7 @@ def append_lines(connection: Connection, batch: Batch, start: int, lines: Sequen
     counts = update(batches).where(at_start).values(total=start + len(lines), failed=batches.c.failed + failed)
     if not connection.execute(counts).rowcount:
         return False
-    common = {"kind": ENDPOINT_KINDS[batch.endpoint], "priority": BATCH_PRIORITY, "batch_id": batch.id}
+    common = {"priority": BATCH_PRIORITY, "batch_id": batch.id}
     numbered = {line_job_id(batch.id, index): line for index, line in enumerate(lines, start)}
     rows = [
         {
@@ -75,6 +76,7 @@ def append_lines(connection: Connection, batch: Batch, start: int, lines: Sequen
             "id": job_id,
             "custom_id": line.custom_id,
             "rank": line.rank,
+            "kind": line.kind,
             "model": line.model,
             "status": "failed" if line.error else "queued",
             "error": line.error,

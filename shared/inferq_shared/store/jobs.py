@@ -85,6 +85,16 @@ def unfinished_among(connection: Connection, job_ids: Collection[str]) -> set[st
     return {row.id for row in rows if row.status in UNFINISHED}
 
 
+def results_by_answer_key(
+    connection: Connection, keys: Collection[str], max_age_s: float, batch_id: str | None
+) -> dict[str | None, Json]:
+    """Results that are recent, or of the same batch."""
+    recent = jobs.c.finished_at > now() - max_age_s
+    usable = recent | (jobs.c.batch_id == batch_id) if batch_id else recent
+    rows = connection.execute(select(jobs.c.answer_key, jobs.c.result).where(jobs.c.answer_key.in_(keys), usable))
+    return {row.answer_key: row.result for row in rows}
+
+
 def submit(connection: Connection, values: Json, request: Json, idempotency: Idempotency | None) -> tuple[Job, bool]:
     """Store a single job. Returns it and whether it is new: a known idempotency key gives the earlier job."""
     if idempotency:
@@ -125,7 +135,12 @@ def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[str]:
             connection.execute(_UPDATE_IF_HELD.values(_REQUEUED), fence)
             continue
         status = "succeeded" if result else "failed"
-        values = {"result": result, "error": outcome.error, "tokens_per_second": outcome.tokens_per_second}
+        values = {
+            "result": result,
+            "error": outcome.error,
+            "tokens_per_second": outcome.tokens_per_second,
+            "answer_key": outcome.answer_key,
+        }
         if connection.execute(_FINISH, {**fence, **values, "status": status}).rowcount:
             ended.append(job.id)
             outputs.save(connection, outcome)
@@ -200,6 +215,7 @@ def _token_counts(result: Json | None) -> dict[str, int]:
         "input_tokens": usage["prompt_tokens"],
         "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
         "output_tokens": usage["completion_tokens"],
+        "reasoning_tokens": usage["completion_tokens_details"]["reasoning_tokens"],
     }
 
 

@@ -49,6 +49,8 @@ jobs = Table(
     Column("timeout_s", Double),
     Column("idempotency_key", Text),
     Column("fingerprint", Text),
+    # Equal for jobs that must have the same result, so that it can be reused.
+    Column("answer_key", Text),
     Column("batch_id", Text),
     # A batch line's place when the lines are ordered by prompt.
     Column("rank", Integer),
@@ -68,6 +70,7 @@ jobs = Table(
     Column("error", NullableJson),
     Column("result", NullableJson),
     Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
+    Index("jobs_by_answer_key", "answer_key"),
     Index("jobs_by_status", "status", "id"),
     Index("jobs_by_model", "model", "id"),
     Index("jobs_by_batch", "batch_id", "id"),
@@ -110,7 +113,16 @@ batches = Table(
     Column("error_file_id", Text),
     *(
         Column(name, BigInteger, nullable=False, default=0)
-        for name in ("total", "succeeded", "failed", "cancelled", "input_tokens", "cached_tokens", "output_tokens")
+        for name in (
+            "total",
+            "succeeded",
+            "failed",
+            "cancelled",
+            "input_tokens",
+            "cached_tokens",
+            "output_tokens",
+            "reasoning_tokens",
+        )
     ),
     Column("created_at", Double, nullable=False, default=now()),
     # When lines were last sent to a worker. The batch that has waited longest goes next.

@@ -1,34 +1,47 @@
-"""From bytes to text: incremental UTF-8, then stop strings. Any split of the same bytes gives the same text."""
+"""From an answer's bytes to its deltas. Any split of the same bytes gives the same answer."""
 
 import codecs
 from collections.abc import Sequence
 
+from inferq_shared.jobs import Json
+from inferq_worker.text.reasoning import Reasoning
+from inferq_worker.text.stops import Stops
+from inferq_worker.text.tool_calls import ToolCalls
+
 
 class Output:
-    def __init__(self, stops: Sequence[str]) -> None:
-        self._stops = stops
+    """UTF-8, then reasoning, then stop strings, then tool calls. So a stop string cannot cut reasoning short."""
+
+    def __init__(
+        self, stops: Sequence[Stops] = (), reasoning: Reasoning | None = None, tool_calls: ToolCalls | None = None
+    ) -> None:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        # Text that may yet turn out to begin a stop string.
-        self._held = ""
+        self._stops = stops
+        self._reasoning = reasoning
+        self._tool_calls = tool_calls
         self.stopped = False
 
-    def push(self, piece: bytes, *, last: bool = False) -> str:
-        """Returns the text that is now certain to be part of the answer."""
-        text = self._held + self._decoder.decode(piece, final=last)
-        # The stop that ends first wins, as it would if the text came a character at a time.
-        if found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(found)[1]]
-        certain = len(text) if last else min((_partial_match(text, stop) for stop in self._stops), default=len(text))
-        self._held = text[certain:]
-        return text[:certain]
+    @property
+    def reasoning(self) -> bool:
+        return bool(self._reasoning and self._reasoning.inside)
 
+    @property
+    def called(self) -> bool:
+        return bool(self._tool_calls and self._tool_calls.count)
 
-def _partial_match(text: str, stop: str) -> int:
-    """Where the longest ending of `text` that begins `stop` starts; the text's length if there is none."""
-    start = max(0, len(text) - len(stop) + 1)
-    while (start := text.find(stop[0], start)) >= 0:
-        if stop.startswith(text[start:]):
-            return start
-        start += 1
-    return len(text)
+    def push(self, piece: bytes, *, last: bool = False) -> list[Json]:
+        deltas: list[Json] = []
+        text = self._decoder.decode(piece, final=last)
+        if self._reasoning:
+            reasoning, text = self._reasoning.push(text, last=last)
+            if reasoning:
+                deltas.append({"reasoning_content": reasoning})
+        for stops in self._stops:
+            text = stops.push(text, last=last or self.stopped)
+            self.stopped |= stops.stopped
+        if self._tool_calls:
+            deltas += self._tool_calls.push(text, last=last or self.stopped)
+            self.stopped |= self._tool_calls.stopped
+        elif text:
+            deltas.append({"content": text})
+        return deltas

@@ -1,107 +1,122 @@
 """From a request to the tokens of its prompt."""
 
-import json
 import re
 import secrets
-from datetime import datetime
-from typing import Any, NoReturn
-
-from jinja2 import Template, TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 from inferq_shared.errors import InferqError
-from inferq_shared.requests import ChatRequest, Message, Request
+from inferq_shared.outbound import Network
+from inferq_shared.requests import ChatRequest, CompletionRequest
+from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import TextModel
+from inferq_worker.text.conversation import template_options, to_conversation
+from inferq_worker.text.template import ChatTemplate
+from inferq_worker.vision.picture import Tile, flatten
+from inferq_worker.vision.reader import ImageReader
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    tiles: dict[int, Tile] = field(default_factory=dict)
+    # Its last characters, which say whether the template has opened the reasoning.
+    ending: str = ""
 
 
 class PromptFormat:
-    def __init__(self, model: TextModel) -> None:
-        self._vocabulary = model.vocabulary
+    def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: Sequence[Network] = ()) -> None:
+        self._vocabulary = vocabulary = model.vocabulary
         self._context_tokens = model.engine.context_tokens
-        self._template = _compile(model.chat_template) if model.chat_template else None
-        self._variables = model.template_variables
-        spellings = sorted(
-            {self._vocabulary.pieces[t].decode() for t in self._vocabulary.controls} - {""}, key=len, reverse=True
-        )
-        self._control = re.compile(f"({'|'.join(map(re.escape, spellings)) or '(?!)'})")
-
-    def tokens(self, request: Request) -> list[int]:
-        if isinstance(request, ChatRequest):
-            param, tokens = "messages", self._chat_tokens(request.messages)
-        elif isinstance(request.prompt, str):
-            self._refuse_if_hopeless(request.prompt, "prompt")
-            param, tokens = (
-                "prompt",
-                self._with_start(self._vocabulary.encode(request.prompt, controls=True)),
-            )
+        self._longest_token_bytes = max(map(len, vocabulary.pieces))
+        self._system_prompt = settings.system_prompt
+        source = settings.chat_template or model.chat_template
+        if source and source == settings.chat_template and source.endswith(".jinja"):
+            source = Path(source).expanduser().read_text("utf-8-sig")
+        self.template = ChatTemplate(source, model.template_variables) if source else None
+        self._images = ImageReader(model.vision, allowed_networks) if model.vision else None
+        # No user can guess these two, so neither can come from a message.
+        self._mark = secrets.token_hex(8)
+        self._image_text: str | None = secrets.token_hex(8)
+        if model.vision and model.vision.placeholder and self.template and self.template.takes_parts:
+            self._placeholder, self._image_text = model.vision.placeholder, None
         else:
-            param, tokens = "prompt", request.prompt
-            if not all(0 <= token < len(self._vocabulary.pieces) for token in tokens):
-                raise InferqError(f"prompt: token ids run from 0 to {len(self._vocabulary.pieces) - 1}", param=param)
-        if not tokens:
-            raise InferqError("The prompt is empty.", param=param)
-        if len(tokens) >= self._context_tokens:
-            raise self._too_long(str(len(tokens)), param)
-        return tokens
+            self._placeholder = self._image_text or ""
+        spellings = {vocabulary.pieces[token].decode(errors="replace") for token in vocabulary.controls} - {""}
+        if self._image_text is None:
+            spellings.add(self._placeholder)
+        self._control = re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
-    def _with_start(self, tokens: list[int]) -> list[int]:
-        start = self._vocabulary.start_token
+    def prompts(self, request: ChatRequest | CompletionRequest) -> list[Prompt]:
+        if isinstance(request, ChatRequest):
+            param, prompts = "messages", [self._chat(request)]
+        else:
+            param, prompts = "prompt", [Prompt(self._raw(prompt)) for prompt in request.prompt]
+        for prompt in prompts:
+            if not prompt.tokens:
+                raise InferqError("The prompt is empty.", param=param)
+            if len(prompt.tokens) >= self._context_tokens:
+                raise self._too_long(str(len(prompt.tokens)), param)
+        return prompts
+
+    def _raw(self, prompt: str | list[int]) -> list[int]:
+        if isinstance(prompt, list):
+            if not all(0 <= token < len(self._vocabulary.pieces) for token in prompt):
+                raise InferqError(f"prompt: token ids run from 0 to {len(self._vocabulary.pieces) - 1}", param="prompt")
+            return prompt
+        self._refuse_if_hopeless(len(prompt), "prompt")
+        tokens, start = self._vocabulary.encode(prompt, controls=True), self._vocabulary.start_token
         return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
-    def _chat_tokens(self, messages: list[Message]) -> list[int]:
-        # A control token's spelling in a message is broken by a mark until the template's own have been found.
-        mark = f"\ufdd0{secrets.token_hex(8)}"
+    def _chat(self, request: ChatRequest) -> Prompt:
+        if self.template is None:
+            raise InferqError("This model has no chat template. Send it a completion instead.", param="messages")
+        messages, tools = to_conversation(request, self.template, self._system_prompt, self._image_text)
+        text = self.template.render(*self._guard([messages, tools, template_options(request)]))
+        self._refuse_if_hopeless(len(text.replace(self._mark, "")), "messages")
+        first, *after_images = text.split(self._placeholder)
+        if len(after_images) != len(request.images) or (after_images and not self._images):
+            raise InferqError("The model's chat template has no place for one of the images.", param="messages")
+        prompt, pending = Prompt([], ending=text[-32:]), first
+        for image, following in zip(request.images, after_images, strict=True):
+            assert self._images
+            tokens, tiles = flatten(self._images.layout(image.image_url))
+            # Plain text at the layout's edges is tokenised with its neighbours, as it was in training.
+            solid = [n for n, token in enumerate(tokens) if token < 0 or token in self._vocabulary.controls]
+            prompt.tokens += self._encode(pending + self._spell(tokens[: solid[0]])) + tokens[solid[0] : solid[-1] + 1]
+            prompt.tiles |= tiles
+            pending = self._spell(tokens[solid[-1] + 1 :]) + following
+        prompt.tokens += self._encode(pending)
+        if prompt.tokens and prompt.tokens[-1] < 0:
+            raise InferqError("The prompt ends in an image. Add text after it.", param="messages")
+        return prompt
 
-        def guard(text: str) -> str:
-            return self._control.sub(lambda found: mark.join(found[0]), text)
+    def _spell(self, tokens: list[int]) -> str:
+        return b"".join(self._vocabulary.pieces[token] for token in tokens).decode()
 
-        text = self._render(
-            [
-                {
-                    "role": "system" if message.role == "developer" else message.role,
-                    "content": guard("".join(part.text for part in message.content)),
-                    **({"name": guard(message.name)} if message.name else {}),
-                }
-                for message in messages
-            ]
-        )
-        self._refuse_if_hopeless(text.replace(mark, ""), "messages")
-        if mark not in text:
+    def _guard(self, value: Any) -> Any:
+        """Break every control token's spelling in users' text with a mark, until the template's own are found."""
+        if isinstance(value, str):
+            self._refuse_if_hopeless(len(value), "messages")
+            return self._control.sub(lambda found: self._mark.join(found[0]), value)
+        if isinstance(value, dict):
+            return {self._guard(key): self._guard(item) for key, item in value.items()}
+        return [self._guard(item) for item in value] if isinstance(value, list) else value
+
+    def _encode(self, text: str) -> list[int]:
+        if self._mark not in text:
             return self._vocabulary.encode(text, controls=True)
         # Splitting on a group alternates between other text and control tokens.
-        parts = enumerate(self._control.split(text))
-        return [t for n, part in parts for t in self._vocabulary.encode(part.replace(mark, ""), controls=n % 2 == 1)]
+        parts = enumerate(part.replace(self._mark, "") for part in self._control.split(text))
+        return [token for n, part in parts for token in self._vocabulary.encode(part, controls=n % 2 == 1)]
 
-    def _render(self, messages: list[dict[str, str]]) -> str:
-        if self._template is None:
-            raise InferqError("This model has no chat template. Send it a completion instead.", param="messages")
-        try:
-            return self._template.render(**self._variables, messages=messages, tools=None, add_generation_prompt=True)
-        except TemplateError as error:
-            raise InferqError(f"The model's chat template refused the messages: {error}", param="messages") from None
-
-    def _refuse_if_hopeless(self, text: str, param: str) -> None:
+    def _refuse_if_hopeless(self, characters: int, param: str) -> None:
         """Tokenising takes a hundred times the text's size in memory: skip it for a text that cannot fit."""
-        fewest_tokens = len(text) // max(map(len, self._vocabulary.pieces))
-        if fewest_tokens >= self._context_tokens:
+        if (fewest_tokens := characters // self._longest_token_bytes) >= self._context_tokens:
             raise self._too_long(f"at least {fewest_tokens}", param)
 
     def _too_long(self, count: str, param: str) -> InferqError:
         message = f"The prompt has {count} tokens, but the context holds {self._context_tokens}, answer included."
         return InferqError(message, "context_length_exceeded", param)
-
-
-def _compile(source: str) -> Template:
-    """Compile a chat template with the options and helpers that transformers gives it."""
-
-    def refuse(message: str) -> NoReturn:
-        raise TemplateError(message)
-
-    def to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-        return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    jinja.filters["tojson"] = to_json
-    jinja.globals.update(raise_exception=refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
-    # {% generation %} marks the assistant's text for training. `with` is a block that likewise does nothing.
-    return jinja.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source))

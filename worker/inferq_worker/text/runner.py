@@ -1,80 +1,77 @@
 """The engine's thread. Other threads hand it attempts; it steps the scheduler and settles them."""
 
-import time
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from inferq_shared.events import News
+from inferq_shared.events import Fragment, News
 from inferq_shared.jobs import Job, Json
-from inferq_shared.requests import Kind, parse_request
-from inferq_shared.results import to_result
+from inferq_shared.outbound import Network
+from inferq_shared.requests import Kind
 from inferq_shared.settings import ModelSettings
 from inferq_worker.attempt import Attempt
 from inferq_worker.engines.base import TextModel
-from inferq_worker.text.prompt import PromptFormat
+from inferq_worker.text.answers import Answers, Planner
 from inferq_worker.text.scheduler import Scheduler
 from inferq_worker.text.sequence import Sequence
 
 
 class TextRunner:
-    def __init__(self, model: TextModel, settings: ModelSettings, publish: Callable[[News], None]) -> None:
-        self._model = model
-        self.kinds: list[Kind] = ["chat", "completion"]
+    def __init__(
+        self,
+        model: TextModel,
+        settings: ModelSettings,
+        publish: Callable[[News], None],
+        allowed_networks: list[Network],
+    ) -> None:
+        self.kinds: list[Kind] = ["chat", "completion", "vision"] if model.vision else ["chat", "completion"]
         self._publish = publish
-        self._format = PromptFormat(model)
+        self._planner = Planner(model, settings, allowed_networks)
         self._scheduler = Scheduler(model.engine, settings.step_tokens)
-        self._inbox: SimpleQueue[dict[Sequence, Attempt]] = SimpleQueue()
+        self._inbox: SimpleQueue[dict[Attempt, Answers]] = SimpleQueue()
+        self._answers: dict[Attempt, Answers] = {}
         self._attempts: dict[Sequence, Attempt] = {}
-        self._published_chars: dict[Sequence, int] = {}
 
-    def prepare(self, job: Job, body: Json) -> Sequence:
-        """Check and tokenise a request, on the caller's thread."""
-        request = parse_request(job.kind, body)
-        return Sequence(self._model, request, self._format.tokens(request), job.priority)
+    def prepare(self, job: Job, body: Json) -> Answers:
+        return self._planner.plan(job, body)
 
-    def submit(self, prepared: dict[Attempt, Sequence]) -> None:
-        self._inbox.put({sequence: attempt for attempt, sequence in prepared.items()})
+    def submit(self, prepared: dict[Attempt, Answers]) -> None:
+        self._inbox.put(prepared)
 
     def run_forever(self) -> None:
         while True:
             while not self._inbox.empty() or not self._scheduler.busy:
-                for sequence, attempt in self._inbox.get().items():
-                    self._attempts[sequence] = attempt
-                    self._scheduler.add(sequence)
-            self._drop_unwanted()
+                for attempt, answers in self._inbox.get().items():
+                    self._answers[attempt] = answers
+                    for sequence in answers.sequences:
+                        self._attempts[sequence] = attempt
+                        self._scheduler.add(sequence)
+            for attempt, answers in list(self._answers.items()):
+                attempt.fail_if_overdue(answers.running_s)
+                if attempt.outcome.done():
+                    self._drop(attempt)
             self._report(self._scheduler.step())
 
-    def _drop_unwanted(self) -> None:
-        now = time.monotonic()
-        for sequence, attempt in list(self._attempts.items()):
-            attempt.fail_if_overdue(now - (sequence.started_at or now))
-            if attempt.outcome.done():
-                self._scheduler.remove(sequence)
-                self._forget(sequence)
-
     def _report(self, changed: list[Sequence]) -> None:
-        fragments = []
+        fragments: list[Fragment] = []
         for sequence in changed:
-            job, offset = self._attempts[sequence].job, self._published_chars.get(sequence, 0)
+            attempt = self._attempts[sequence]
+            deltas = self._answers[attempt].take_deltas(sequence)
             # Batch lines publish no tokens: a subscriber gets their text when they end.
-            if len(sequence.text) > offset and not job.batch_id:
-                fragments.append(self._attempts[sequence].record({"content": sequence.text[offset:]}))
-                self._published_chars[sequence] = len(sequence.text)
+            if not attempt.job.batch_id and not attempt.outcome.done():
+                fragments += map(attempt.record, deltas)
         self._publish(News(fragments))
-        for sequence in changed:
-            if sequence.ended:
-                _settle(self._forget(sequence), sequence)
+        for attempt in dict.fromkeys(self._attempts[sequence] for sequence in changed if sequence.ended):
+            answers = self._answers[attempt]
+            if error := next((sequence.error for sequence in answers.sequences if sequence.error), None):
+                attempt.fail(error)
+            elif all(sequence.ended for sequence in answers.sequences):
+                result = answers.result()
+                attempt.succeed(result, round(result["usage"]["completion_tokens"] / answers.running_s, 1))
+            if attempt.outcome.done():
+                self._drop(attempt)
 
-    def _forget(self, sequence: Sequence) -> Attempt:
-        self._published_chars.pop(sequence, None)
-        return self._attempts.pop(sequence)
-
-
-def _settle(attempt: Attempt, sequence: Sequence) -> None:
-    if sequence.error:
-        attempt.fail(sequence.error)
-        return
-    assert sequence.started_at
-    answer = sequence.answer()
-    rate = round(answer.completion_tokens / (time.monotonic() - sequence.started_at), 1)
-    attempt.succeed(to_result(attempt.job, answer), rate)
+    def _drop(self, attempt: Attempt) -> None:
+        for sequence in self._answers.pop(attempt).sequences:
+            del self._attempts[sequence]
+            if not sequence.ended:
+                self._scheduler.remove(sequence)

@@ -11,11 +11,12 @@ _GREEDY_TEMPERATURE = 1e-5
 
 
 class Sampler:
-    def __init__(self, request: TextRequest) -> None:
+    def __init__(self, request: TextRequest, index: int = 0) -> None:
         self._temperature = request.temperature
         self._top_k = request.top_k
         self._top_p = request.top_p
-        self._random = np.random.default_rng(None if request.seed is None else request.seed % 2**64)
+        self._min_p = request.min_p
+        self._random = np.random.default_rng(None if request.seed is None else [request.seed % 2**64, index])
 
     def pick(self, logits: Logits) -> int:
         best = int(logits.argmax())
@@ -24,7 +25,7 @@ class Sampler:
         if self._temperature < _GREEDY_TEMPERATURE:
             return best
         weights = np.exp((logits - logits[best]) / np.float32(self._temperature))
-        tokens = np.flatnonzero(weights >= self._lowest_kept(weights))
+        tokens = np.flatnonzero(weights >= max(self._min_p, self._lowest_kept(weights)))
         cumulative = weights[tokens].cumsum(dtype=np.float64)
         return int(tokens[cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")])
 

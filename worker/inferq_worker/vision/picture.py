@@ -59,6 +59,12 @@ class Tile:
         return -1 - (int.from_bytes(digest[:8]) >> 1)
 
 
+def flatten(layout: list[int | Tile]) -> tuple[list[int], dict[int, Tile]]:
+    """A layout's tokens, and the tile that each negative one stands for."""
+    runs = ([item.token] * item.length if isinstance(item, Tile) else [item] for item in layout)
+    return [token for run in runs for token in run], {item.token: item for item in layout if isinstance(item, Tile)}
+
+
 def _to_rgb(image: Image.Image) -> Image.Image:
     if image.mode.startswith("I"):
         # `convert` would clip 16-bit grey to white.

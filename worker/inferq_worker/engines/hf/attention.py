@@ -13,7 +13,17 @@ from inferq_worker.engines.hf.plan import Block, Span, plan_blocks
 
 IMPLEMENTATION = "inferq_packed"
 # What models pass to an attention function that has no bearing on its result.
-_IDLE_OPTIONS = {"dropout", "position_ids", "use_cache", "cache_position", "output_attentions", "output_router_logits"}
+_IDLE_OPTIONS = {
+    "dropout",
+    "position_ids",
+    "use_cache",
+    "cache_position",
+    "output_attentions",
+    "output_router_logits",
+    "output_hidden_states",
+    "return_dict",
+    "logits_to_keep",
+}
 
 
 class Unsupported(Exception):

@@ -1,22 +1,26 @@
-"""Loads a causal model, and chooses the fastest engine that computes it exactly."""
+"""Loads a causal or image-text-to-text model, and chooses the fastest engine that computes it exactly."""
 
 import gc
+import io
 import logging
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from PIL import Image
+from transformers import AutoProcessor, AutoTokenizer
 
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import DEFAULT_CONTEXT_TOKENS, Engine, Feed, TextModel
 from inferq_worker.engines.hf.attention import Unsupported
-from inferq_worker.engines.hf.linear import pack_linears
+from inferq_worker.engines.hf.checkpoint import Checkpoint
 from inferq_worker.engines.hf.packed import PackedEngine
 from inferq_worker.engines.hf.plain import PlainEngine
+from inferq_worker.engines.hf.vision import HfVision
 from inferq_worker.engines.hf.vocabulary import HfVocabulary
 from inferq_worker.hardware import Share
+from inferq_worker.vision.picture import Picture, Tile, flatten
 
 log = logging.getLogger(__name__)
 
@@ -25,69 +29,66 @@ _PROBE_TOKENS = 12
 
 def load(settings: ModelSettings, share: Share) -> TextModel:
     torch.set_num_threads(share.threads)
-    device = torch.device(settings.device or ("cuda:0" if torch.cuda.is_available() else "cpu"))
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InferqError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPUs.")
-    model = _read(settings, device, pack=True)
-    tokenizer = AutoTokenizer.from_pretrained(settings.source, trust_remote_code=False)
+    checkpoint = Checkpoint(settings)
+    model = checkpoint.read(pack=checkpoint.packs)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.source, **checkpoint.options)
+    processor = AutoProcessor.from_pretrained(checkpoint.source, **checkpoint.options) if checkpoint.sees else None
     declared = model.generation_config.eos_token_id
     end_tokens = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
-    engine: Engine | None = None
-    try:
-        bytes_per_token = _check_packing(model)
-        engine = PackedEngine(model, 2 * settings.slots, *_sizes(model, settings, share, bytes_per_token))
-    except InferqError:
-        raise
-    except Exception as error:
-        reason = error if isinstance(error, Unsupported) else describe(error)
-        log.warning("This model's jobs cannot be batched, and take turns instead: %s", reason)
-    if engine is None:
-        del model
+    vision = HfVision(model, processor) if processor else None
+    engine: Engine
+    if bytes_per_token := _check_packing(model, vision):
+        engine = PackedEngine(model, vision, 2 * settings.slots, *_sizes(model, settings, share, bytes_per_token))
+    else:
+        del model, vision
         gc.collect()
-        model = _read(settings, device, pack=False)
+        model = checkpoint.read(pack=False)
+        vision = HfVision(model, processor) if processor else None
         config = model.config.get_text_config()
         if getattr(config, "attn_logit_softcapping", None):
             # The default implementation leaves the cap out.
             model.set_attn_implementation("eager")
         bytes_per_token = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
-        engine = PlainEngine(model, 2 * settings.slots, *_sizes(model, settings, share, bytes_per_token))
-    template = tokenizer.get_chat_template() if tokenizer.chat_template else None
-    return TextModel(engine, HfVocabulary(tokenizer, end_tokens), str(device), template, tokenizer.special_tokens_map)
-
-
-def _read(settings: ModelSettings, device: torch.device, *, pack: bool) -> Any:
-    pack = pack and device.type == "cpu" and settings.dtype is None
-    model = _from_pretrained(settings, settings.dtype or ("float32" if device.type == "cpu" and not pack else "auto"))
-    if pack:
-        # Loading in 16 bits halves the peak memory, but also rounds constants that a few models compute.
-        if any(buffer.is_floating_point() and buffer.element_size() == 2 for buffer in model.buffers()):
-            model = _from_pretrained(settings, "float32")
-        pack_linears(model)
-        model.float()
-    return model.to(device)
-
-
-def _from_pretrained(settings: ModelSettings, dtype: str) -> Any:
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        settings.source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        engine = PlainEngine(model, vision, 2 * settings.slots, *_sizes(model, settings, share, bytes_per_token))
+    template = getattr(processor, "chat_template", None) or tokenizer.chat_template
+    return TextModel(
+        engine,
+        HfVocabulary(tokenizer, end_tokens),
+        str(checkpoint.device),
+        template.get("default") if isinstance(template, dict) else template,
+        tokenizer.special_tokens_map,
+        vision=vision,
+        weights_id=checkpoint.weights_id,
     )
-    model, report = loaded
-    if missing := sorted(report["missing_keys"]):
-        # transformers would fill them with random numbers.
-        raise InferqError(f"The checkpoint lacks {len(missing)} of a {type(model).__name__}'s weights: {missing[0]}.")
-    return model.requires_grad_(False)
+
+
+def _check_packing(model: Any, vision: HfVision | None) -> int | None:
+    """The KV bytes that a token takes, or None if packing cannot compute this model."""
+    try:
+        return _probe(model, vision)
+    except Exception as error:
+        reason = error if isinstance(error, Unsupported) else describe(error)
+        log.warning("This model's jobs cannot be batched, and take turns instead: %s", reason)
+        return None
 
 
 @torch.inference_mode()
-def _check_packing(model: Any) -> int:
-    """Compare a packed, chunked pass with the model's own. Returns the KV bytes that a token takes."""
-    size = model.get_input_embeddings().num_embeddings
-    first, second = np.random.default_rng(0).integers(size, size=(2, _PROBE_TOKENS)).tolist()
-    expected = model(input_ids=torch.tensor([first, second], device=model.device), use_cache=False).logits[:, -1]
-    engine = PackedEngine(model, 2, 2 * _PROBE_TOKENS, _PROBE_TOKENS)
+def _probe(model: Any, vision: HfVision | None) -> int:
+    """Compare a packed, chunked pass with the model's own."""
+    first, second = np.random.default_rng(0).integers(10, 100, size=(2, _PROBE_TOKENS)).tolist()
+    inputs = [{"input_ids": torch.tensor([tokens], device=model.device)} for tokens in (first, second)]
+    tiles: dict[int, Tile] = {}
+    if vision:
+        png = io.BytesIO()
+        Image.radial_gradient("L").save(png, "PNG")
+        image_tokens, tiles = flatten(vision.layout(Picture(png.getvalue(), low_detail=True)))
+        second[5:5] = image_tokens
+        inputs[1] = vision.native_inputs(second, tiles)
+    expected = torch.cat([model(**given, use_cache=False).logits[:, -1] for given in inputs]).float().cpu()
+    engine = PackedEngine(model, vision, 2, len(first) + len(second), len(second))
     engine.feed([Feed(0, 0, first[:-1], 0), Feed(1, 0, second[:5], 0)])
-    actual = engine.feed([Feed(0, _PROBE_TOKENS - 1, first[-1:], 1), Feed(1, 5, second[5:], 1)])
-    error = (torch.from_numpy(actual) - expected.float().cpu()).norm() / expected.float().norm().cpu()
+    actual = engine.feed([Feed(0, len(first) - 1, first[-1:], 1), Feed(1, 5, second[5:], 1, tiles)])
+    error = (torch.from_numpy(actual) - expected).norm() / expected.norm()
     if not engine.memory.layers or not error < (1e-4 if model.dtype == torch.float32 else 0.1):
         raise Unsupported("packing changes its logits")
     return engine.memory.bytes_per_token

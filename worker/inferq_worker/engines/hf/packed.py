@@ -1,5 +1,6 @@
 """Runs all of a step's feeds through a stock model as one row of tokens."""
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,11 +10,15 @@ from inferq_worker.engines.base import Feed, Logits
 from inferq_worker.engines.cells import Cells
 from inferq_worker.engines.hf.attention import IMPLEMENTATION, KvMemory, Step, Unsupported
 from inferq_worker.engines.hf.plan import Span
+from inferq_worker.engines.hf.vision import HfVision
 
 
 class PackedEngine:
-    def __init__(self, model: Any, slots: int, capacity: int, context_tokens: int) -> None:
-        model.set_attn_implementation(IMPLEMENTATION)
+    def __init__(self, model: Any, vision: HfVision | None, slots: int, capacity: int, context_tokens: int) -> None:
+        model.set_attn_implementation({"text_config": IMPLEMENTATION} if vision else IMPLEMENTATION)
+        if vision and "token_type_ids" in inspect.signature(model.forward).parameters:
+            raise Unsupported("its image tokens attend to each other in both directions")
+        self._vision = vision
         self._model = model
         self._device = model.device
         self._windows = _layer_windows(model.config.get_text_config())
@@ -55,8 +60,16 @@ class PackedEngine:
             tokens += feed.tokens
             positions += range(feed.position, feed.position + len(feed.tokens))
             wanted += range(len(tokens) - feed.logits, len(tokens))
+        if self._vision and min(tokens) < 0:
+            inputs = {
+                "inputs_embeds": self._vision.embed(
+                    tokens, {t: tile for feed in feeds for t, tile in feed.tiles.items()}
+                )
+            }
+        else:
+            inputs = {"input_ids": torch.tensor([tokens], device=self._device)}
         output = self._model(
-            input_ids=torch.tensor([tokens], device=self._device),
+            **inputs,
             position_ids=torch.tensor([positions], device=self._device),
             logits_to_keep=torch.tensor(wanted or [0], device=self._device),
             use_cache=False,
@@ -69,6 +82,8 @@ class PackedEngine:
 
 def _layer_windows(config: Any) -> list[int | None]:
     """Each layer's sliding window, as the model's own masks would have it."""
+    if "mrope_section" in (getattr(config, "rope_parameters", None) or {}):
+        raise Unsupported("it places images in three dimensions")
     window = getattr(config, "sliding_window", None) or None
     kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
     if others := set(kinds) - {"full_attention", "sliding_attention"}:

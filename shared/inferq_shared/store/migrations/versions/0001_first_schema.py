@@ -24,6 +24,7 @@ def upgrade() -> None:
         sa.Column("input_tokens", sa.BigInteger(), nullable=False),
         sa.Column("cached_tokens", sa.BigInteger(), nullable=False),
         sa.Column("output_tokens", sa.BigInteger(), nullable=False),
+        sa.Column("reasoning_tokens", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("fed_at", sa.Double(), nullable=False),
         sa.Column("in_progress_at", sa.Double(), nullable=True),
@@ -78,6 +79,7 @@ def upgrade() -> None:
         sa.Column("timeout_s", sa.Double(), nullable=True),
         sa.Column("idempotency_key", sa.Text(), nullable=True),
         sa.Column("fingerprint", sa.Text(), nullable=True),
+        sa.Column("answer_key", sa.Text(), nullable=True),
         sa.Column("batch_id", sa.Text(), nullable=True),
         sa.Column("rank", sa.Integer(), nullable=True),
         sa.Column("queue", sa.Text(), nullable=True),
@@ -94,6 +96,7 @@ def upgrade() -> None:
         sa.Column("result", sa.JSON(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index("jobs_by_answer_key", "jobs", ["answer_key"])
     op.create_index("jobs_by_batch", "jobs", ["batch_id", "id"])
     op.create_index("jobs_by_idempotency_key", "jobs", ["idempotency_key"], unique=True)
     op.create_index("jobs_by_model", "jobs", ["model", "id"])

@@ -1,0 +1,139 @@
+"""A text job as sequences for the scheduler, and those sequences as the job's result."""
+
+import hashlib
+import time
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from importlib.metadata import version
+
+from inferq_shared import results
+from inferq_shared.errors import InferqError
+from inferq_shared.jobs import Job, Json
+from inferq_shared.outbound import Network
+from inferq_shared.requests import ChatRequest, CompletionRequest, TextRequest, parse_request
+from inferq_shared.settings import ModelSettings
+from inferq_worker.engines.base import TextModel
+from inferq_worker.text import reasoning
+from inferq_worker.text.grammar import Grammars, Thinking, marker_tokens, to_lark
+from inferq_worker.text.output import Output
+from inferq_worker.text.prompt import Prompt, PromptFormat
+from inferq_worker.text.sequence import Sequence
+from inferq_worker.text.stops import Stops
+from inferq_worker.text.tool_calls import ToolCalls
+from inferq_worker.text.tool_formats import HERMES, TOOL_MARKERS
+
+# The prompt's tokens stand for the first three, and the rest cannot change an answer.
+_NOT_IN_KEY = {"messages", "prompt", "model", "stream", "stream_options", "cache"}
+
+
+@dataclass
+class Answers:
+    job: Job
+    # Each prompt's n sequences in turn.
+    sequences: list[Sequence]
+    n: int
+    # Equal for jobs that must have the same result. None if it is left to chance, or may not be reused.
+    key: str | None
+    _choices: dict[int, results.Choice] = field(default_factory=dict)
+
+    @property
+    def running_s(self) -> float:
+        now = time.monotonic()
+        return now - (self.sequences[0].started_at or now)
+
+    def take_deltas(self, sequence: Sequence) -> list[Json]:
+        deltas, sequence.deltas = sequence.deltas, []
+        choice = self._choices.setdefault(sequence.index, results.Choice())
+        for delta in deltas:
+            choice.add(delta)
+        return deltas if len(self.sequences) == 1 else [{**delta, "index": sequence.index} for delta in deltas]
+
+    def result(self) -> Json:
+        firsts = self.sequences[:: self.n]
+        usage = results.usage(
+            prompt_tokens=sum(sequence.prompt_tokens for sequence in firsts),
+            cached_tokens=sum(sequence.cached_tokens for sequence in firsts),
+            completion_tokens=sum(len(sequence.tokens) - sequence.prompt_tokens for sequence in self.sequences),
+            reasoning_tokens=sum(sequence.reasoning_tokens for sequence in self.sequences),
+        )
+        choices = [self._choices[s.index].to_json(self.job, s.index, s.finish_reason) for s in self.sequences]
+        return {**results.envelope(self.job), "choices": choices, "usage": usage}
+
+
+class Planner:
+    """Any thread may call it."""
+
+    def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: list[Network]) -> None:
+        self._model = model
+        self._format = PromptFormat(model, settings, allowed_networks)
+        self._grammars = Grammars(model.vocabulary)
+        template = self._format.template
+        self._tool_format = (template and template.tool_format) or HERMES
+        self._template_reasons = bool(template and template.reasons)
+        self._think_controls = set(marker_tokens(model.vocabulary, (reasoning.OPEN, reasoning.CLOSE)).values())
+        self._tool_controls = set(marker_tokens(model.vocabulary, TOOL_MARKERS).values())
+        try:
+            example = {"messages": [{"role": "user", "content": ""}], **model.defaults, **settings.defaults}
+            defaults = parse_request("chat", example)
+        except InferqError as error:
+            raise InferqError(f"Bad setting defaults.{error}") from None
+        assert isinstance(defaults, ChatRequest)
+        self._defaults = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"stop", "logprobs"}}
+        # These end a turn, so they hold beside a request's own.
+        self._turn_stops = defaults.stop
+        self._identity = repr((version("inferq"), model.weights_id, model.engine.context_tokens, settings))
+
+    def plan(self, job: Job, body: Json) -> Answers:
+        request = parse_request(job.kind, body)
+        unset = type(request).model_fields.keys() - request.model_fields_set
+        request = request.model_copy(update={name: value for name, value in self._defaults.items() if name in unset})
+        assert isinstance(request, ChatRequest | CompletionRequest)
+        if not all(0 <= token < len(self._model.vocabulary.pieces) for token in request.logit_bias):
+            last = len(self._model.vocabulary.pieces) - 1
+            raise InferqError(f"logit_bias: token ids run from 0 to {last}", param="logit_bias")
+        prompts = self._format.prompts(request)
+        repeated = (prompt for prompt in prompts for _ in range(request.n))
+        sequences = [self._sequence(job, request, prompt, index) for index, prompt in enumerate(repeated)]
+        return Answers(job, sequences, request.n, self._key(request, prompts))
+
+    def _sequence(self, job: Job, request: TextRequest, prompt: Prompt, index: int) -> Sequence:
+        vocabulary = self._model.vocabulary
+        chat = request if isinstance(request, ChatRequest) else None
+        thinking = self._thinking(prompt) if chat else "no"
+        lark = to_lark(request, self._tool_format, thinking, padded=bool(chat) and vocabulary.pads_first_word)
+        stops = [Stops(request.stop, request.stop_count)] if request.stop else []
+        if chat and self._turn_stops and not lark:
+            stops.insert(0, Stops(self._turn_stops))
+        names = [function.name for function in chat.callable_functions] if chat else []
+        output = Output(
+            stops,
+            reasoning.Reasoning(prompt.ending) if chat and not (lark and thinking == "no") else None,
+            ToolCalls(self._tool_format, names, chat.parallel_tool_calls) if chat and names else None,
+        )
+        spoken: Collection[int] = vocabulary.controls
+        if request.skip_special_tokens:
+            spoken = (self._think_controls if chat or lark else set()) | (
+                self._tool_controls if names or lark else set()
+            )
+        return Sequence(
+            self._model,
+            request,
+            prompt.tokens,
+            job.priority,
+            index=index,
+            tiles=prompt.tiles,
+            output=output,
+            grammar=self._grammars.start(lark) if lark else None,
+            spoken_controls=spoken,
+        )
+
+    def _thinking(self, prompt: Prompt) -> Thinking:
+        if reasoning.opened_by(prompt.ending):
+            return "opened"
+        return "maybe" if self._template_reasons and not prompt.ending.rstrip().endswith(reasoning.CLOSE) else "no"
+
+    def _key(self, request: TextRequest, prompts: list[Prompt]) -> str | None:
+        if not request.cache or not self._model.weights_id or (request.temperature and request.seed is None):
+            return None
+        facts = (self._identity, request.model_dump_json(exclude=_NOT_IN_KEY), [prompt.tokens for prompt in prompts])
+        return hashlib.sha256(repr(facts).encode()).hexdigest()
