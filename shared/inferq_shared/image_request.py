@@ -6,6 +6,9 @@ from pydantic import Field
 
 from inferq_shared.body import Body
 
+# Text encoders read a few hundred tokens, and stable-diffusion.cpp crashes on a prompt of tens of thousands of bytes.
+_MAX_PROMPT_CHARS = 4000
+
 
 class ImageRequest(Body):
     ignored = frozenset({"moderation", "user"})
@@ -19,8 +22,8 @@ class ImageRequest(Body):
     }
 
     model: str | None = None
-    prompt: str = Field(min_length=1, max_length=32_000)
-    negative_prompt: str | None = Field(None, max_length=32_000)
+    prompt: str = Field(min_length=1, max_length=_MAX_PROMPT_CHARS)
+    negative_prompt: str | None = Field(None, max_length=_MAX_PROMPT_CHARS)
     size: str | None = Field(None, pattern=r"^[0-9]{1,6}x[0-9]{1,6}$")
     steps: int | None = Field(None, ge=1, le=500)
     guidance: float | None = Field(None, ge=0, le=50)
