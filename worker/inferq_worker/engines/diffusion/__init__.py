@@ -1,0 +1,1 @@
+"""Image models through stable-diffusion.cpp."""
