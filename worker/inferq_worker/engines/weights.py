@@ -2,15 +2,16 @@
 
 import hashlib
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from huggingface_hub import HfApi, hf_hub_download, scan_cache_dir
+from huggingface_hub import HfApi, hf_hub_download, snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError, RemoteEntryNotFoundError, RepositoryNotFoundError
 
 from inferq_shared.errors import InferqError
 
 _HUB_SOURCE = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:[:/](?P<wanted>.+))?")
-_SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")
+_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(?=\.gguf$)")
 _SHOWN_FILES = 30
 
 
@@ -19,17 +20,20 @@ def find_file(source: str, suffix: str = "") -> Path:
 
     A repository or folder alone will do if it holds one `suffix` file. Of a split GGUF, this returns the first part.
     """
-    path = Path(source).expanduser()
-    if path.is_dir():
-        return path / _choose(source, [file.name for file in path.iterdir()], None, suffix)
-    if path.is_file():
-        return path.with_name(_parts(path.name)[0])
-    hub = _HUB_SOURCE.fullmatch(source)
-    if not hub or (Path(path.parts[0]).is_dir() and path.suffix and path.parent.is_dir()):
-        raise InferqError(f"There is no file {source}.")
-    repository, wanted = hub["repository"], hub["wanted"]
-    name = wanted if wanted and "." in wanted else _choose(source, _list(repository), wanted, suffix)
-    return [Path(hf_hub_download(repository, part)) for part in _parts(name)][0]  # noqa: RUF015
+    return _find(source, suffix, lambda name: name.endswith(suffix) and "mmproj" not in name.lower())
+
+
+def find_mmproj(source: str) -> Path:
+    """As `find_file`, among the vision encoders that lie beside a GGUF model."""
+    return _find(source, "mmproj", lambda name: name.endswith(".gguf") and "mmproj" in name.lower())
+
+
+def parts_of(path: Path) -> list[Path]:
+    """Every part of a split GGUF, given any of them. Any other file is its own only part."""
+    if not (split := _SPLIT.search(path.name)):
+        return [path]
+    numbers = range(1, max(1, int(split[1])) + 1)
+    return [path.with_name(_SPLIT.sub(f"-{number:05}-of-{split[1]}", path.name)) for number in numbers]
 
 
 def identify(paths: Iterable[Path]) -> str:
@@ -38,33 +42,50 @@ def identify(paths: Iterable[Path]) -> str:
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
 
+def _find(source: str, kind: str, is_kind: Callable[[str], bool]) -> Path:
+    def choose(names: Iterable[str], tag: str | None = None) -> str:
+        return _choose(source, kind, filter(is_kind, names), tag)
+
+    path = Path(source).expanduser()
+    if path.is_dir():
+        path /= choose(file.name for file in path.iterdir() if file.is_file())
+    hub = _HUB_SOURCE.fullmatch(source)
+    # models/typo.gguf has the form of a repository's name, but is plainly meant as a path.
+    if not hub or path.exists() or (len(path.parts) > 1 and path.parent.is_dir() and ":" not in source):
+        if missing := [part for part in parts_of(path) if not part.is_file()]:
+            raise InferqError(f"There is no file {missing[0]}.")
+        return parts_of(path)[0]
+    repository, wanted = hub["repository"], hub["wanted"]
+    try:
+        name = wanted if wanted and "." in wanted else choose(_list(repository), wanted)
+        files = [hf_hub_download(repository, part.as_posix()) for part in parts_of(Path(name))]
+    except RepositoryNotFoundError:
+        raise InferqError(
+            f"There is no file {source}, and the hub gives no access to a repository {repository}. "
+            "If it is private or gated, set HF_TOKEN."
+        ) from None
+    except RemoteEntryNotFoundError:
+        raise InferqError(f"The repository {repository} lacks {name}, or a part of it.") from None
+    return Path(files[0])
+
+
 def _list(repository: str) -> list[str]:
-    """Through the download cache's own record of the repository, if the hub cannot be asked."""
     try:
         return HfApi().list_repo_files(repository)
-    except Exception:
-        if not (names := _cached_names(repository)):
-            raise
-        return names
+    except Exception as error:
+        # What has been downloaded must still load when the hub is out of reach.
+        try:
+            folder = Path(snapshot_download(repository, local_files_only=True, allow_patterns=[]))
+        except LocalEntryNotFoundError:
+            raise error from None
+        return [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
 
 
-def _cached_names(repository: str) -> list[str]:
-    cached = (repo for repo in scan_cache_dir().repos if repo.repo_id == repository)
-    revisions = [revision for repo in cached for revision in repo.revisions]
-    return sorted({str(file.file_path.relative_to(r.snapshot_path)) for r in revisions for file in r.files})
-
-
-def _choose(source: str, names: list[str], tag: str | None, suffix: str) -> str:
-    models = sorted({_parts(name)[0] for name in names if name.endswith(suffix) and "mmproj" not in name.lower()})
-    tagged = re.compile(rf"(^|[-./]){re.escape(tag)}[-.]", re.IGNORECASE) if tag else None
-    matching = [name for name in models if not tagged or tagged.search(name)]
+def _choose(source: str, kind: str, names: Iterable[str], tag: str | None) -> str:
+    files = sorted({parts_of(Path(name))[0].as_posix() for name in names})
+    tagged = re.compile(rf"(^|[-_./]){re.escape(tag)}[-./]" if tag else "", re.IGNORECASE)
+    matching = list(filter(tagged.search, files))
     if len(matching) != 1:
-        choices = ", ".join((matching or models)[:_SHOWN_FILES]) or "none"
-        raise InferqError(f"{source} must name exactly one {suffix} file. There are: {choices}.")
+        choices = ", ".join((matching or files)[:_SHOWN_FILES]) or "none"
+        raise InferqError(f"{source} must name exactly one {f'{kind} file'.strip()}. There are: {choices}.")
     return matching[0]
-
-
-def _parts(name: str) -> list[str]:
-    if not (split := _SPLIT.search(name)):
-        return [name]
-    return [_SPLIT.sub(f"-{number:05}-of-{split[2]}", name) for number in range(1, int(split[2]) + 1)]

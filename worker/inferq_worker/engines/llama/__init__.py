@@ -1,0 +1,1 @@
+"""GGUF models, through the low-level bindings of llama-cpp-python."""

@@ -1,0 +1,89 @@
+"""Loads a GGUF file, and its mmproj if it has one."""
+
+import os
+from pathlib import Path
+
+import llama_cpp
+
+from inferq_shared.errors import InferqError
+from inferq_shared.settings import ModelSettings
+from inferq_worker.engines.base import TextModel
+from inferq_worker.engines.llama import native
+from inferq_worker.engines.llama.context import Context
+from inferq_worker.engines.llama.engine import LlamaEngine
+from inferq_worker.engines.llama.native import Handle
+from inferq_worker.engines.llama.sizes import choose_sizes, measure
+from inferq_worker.engines.llama.vision import Projector
+from inferq_worker.engines.llama.vocabulary import LlamaVocabulary
+from inferq_worker.engines.weights import find_file, find_mmproj, identify, parts_of
+from inferq_worker.hardware import Share
+
+# Working memory grows with a batch's size, and speed stops growing long before this.
+_MAX_BATCH_TOKENS = 2048
+
+
+def load(settings: ModelSettings, share: Share) -> TextModel:
+    native.start()
+    gpu = _uses_gpu(settings)
+    path = find_file(settings.source, ".gguf")
+    mmproj = find_mmproj(settings.mmproj) if settings.mmproj else None
+    model = _read(path, settings, gpu)
+    sizes = choose_sizes(measure(model, share.threads, gpu), settings, share.cache_bytes)
+    vocabulary = LlamaVocabulary(model)
+    projector = Projector(mmproj, model, vocabulary, share.threads, gpu) if mmproj else None
+    # A step is its prompt tokens and one token for each running job. In one batch, it reads the weights once.
+    batch_tokens = min(settings.step_tokens + sizes.slots // 2, _MAX_BATCH_TOKENS)
+    context = Context(
+        model,
+        slots=sizes.slots,
+        capacity=sizes.capacity,
+        batch_tokens=max(batch_tokens, projector.min_batch_tokens if projector else 0),
+        threads=share.threads,
+        gpu=gpu,
+    )
+    return TextModel(
+        LlamaEngine(context, sizes, projector),
+        vocabulary,
+        device=(settings.device or "gpu") if gpu else "cpu",
+        chat_template=_chat_template(model),
+        template_variables=vocabulary.template_variables,
+        vision=projector,
+        weights_id=identify([*parts_of(path), *([mmproj] if mmproj else [])]),
+    )
+
+
+def _uses_gpu(settings: ModelSettings) -> bool:
+    if settings.device == "cpu" and settings.gpu_layers:
+        raise InferqError(f"gpu_layers is {settings.gpu_layers}, but device is cpu.")
+    if settings.device == "cpu" or settings.gpu_layers == 0:
+        return False
+    available: bool = llama_cpp.llama_supports_gpu_offload()
+    if not available and (settings.device or settings.gpu_layers):
+        raise InferqError(
+            "llama.cpp sees no GPU. Remove the settings device and gpu_layers, or build it for CUDA with: "
+            "CMAKE_ARGS=-DGGML_CUDA=on .venv/bin/pip install --force-reinstall --no-deps --no-cache-dir "
+            f"llama-cpp-python=={llama_cpp.__version__}"
+        )
+    return available
+
+
+def _read(path: Path, settings: ModelSettings, gpu: bool) -> Handle:
+    params = llama_cpp.llama_model_default_params()
+    params.n_gpu_layers = (settings.gpu_layers or -1) if gpu else 0
+    _, _, index = (settings.device or "").partition(":")
+    if index or not gpu:
+        # Otherwise the layers are spread over every GPU.
+        params.split_mode = llama_cpp.LLAMA_SPLIT_MODE_NONE
+        params.main_gpu = int(index) if gpu else -1
+    if not (pointer := llama_cpp.llama_model_load_from_file(os.fsencode(path), params)):
+        raise InferqError(f"llama.cpp cannot load {path}: {native.take_reason()}")
+    model = Handle(pointer, llama_cpp.llama_model_free)
+    if llama_cpp.llama_model_has_encoder(pointer) or llama_cpp.llama_model_is_diffusion(pointer):
+        raise InferqError(f"{path} is an encoder or a diffusion model. This engine runs causal models.")
+    return model
+
+
+def _chat_template(model: Handle) -> str | None:
+    template = (llama_cpp.llama_model_chat_template(model.pointer, None) or b"").decode(errors="replace")
+    # Some files hold only the name of a format that is built into llama.cpp, such as "rwkv-world".
+    return template if "{" in template else None
