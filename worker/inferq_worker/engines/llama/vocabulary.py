@@ -1,6 +1,8 @@
 """A GGUF file's tokenizer as a Vocabulary."""
 
 import ctypes
+import itertools
+import re
 
 import llama_cpp
 
@@ -9,6 +11,13 @@ from inferq_worker.engines.llama.native import Handle
 
 # The tokens whose spelling llama.cpp reads as ordinary text unless it is told otherwise.
 _CONTROL = llama_cpp.LLAMA_TOKEN_ATTR_CONTROL | llama_cpp.LLAMA_TOKEN_ATTR_UNKNOWN
+# For many BPE vocabularies llama.cpp finds words by std::regex, which recurses for each character of a word and
+# overflows the stack on a very long one. So a longer run of letters, of symbols or of spaces is encoded in parts.
+_MAX_RUN_CHARS = 2048
+_RUNS = [
+    re.compile(rf"(?<!{kind}){kind}{{{_MAX_RUN_CHARS},}}")
+    for kind in (r"[^\s!-/:-@\[-`{-~]", r"[^\sA-Za-z0-9]", r"[\s/]")
+]
 
 
 class LlamaVocabulary(Vocabulary):
@@ -18,6 +27,7 @@ class LlamaVocabulary(Vocabulary):
         vocab = llama_cpp.llama_model_get_vocab(model.pointer)
         assert vocab
         self._vocab = vocab
+        self._runs = _RUNS if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE else []
         tokens = range(llama_cpp.llama_vocab_n_tokens(vocab))
         pieces = [self._piece(token) for token in tokens]
         bos, eos = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
@@ -34,7 +44,14 @@ class LlamaVocabulary(Vocabulary):
         }
 
     def encode(self, text: str, *, controls: bool) -> list[int]:
-        data = text.encode(errors="replace")
+        # No cut is near a run's end, where a control token's spelling may begin.
+        step = _MAX_RUN_CHARS // 2
+        runs = (run for pattern in self._runs for run in pattern.finditer(text))
+        cuts = sorted({cut for run in runs for cut in range(run.start() + step, run.end() - step + 1, step)})
+        parts = (text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
+        return [token for part in parts for token in self._tokenize(part.encode(errors="replace"), controls)]
+
+    def _tokenize(self, data: bytes, controls: bool) -> list[int]:
         room = len(data) + 1
         while True:
             tokens = (llama_cpp.llama_token * room)()
