@@ -21,7 +21,10 @@ from inferq_shared.store.database import open_database
 
 _TICK_S = 0.1
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
-    "chat": ("/v1/chat/completions", {"stream": True, "messages": [{"role": "user", "content": "What is a job queue?"}]}),
+    "chat": (
+        "/v1/chat/completions",
+        {"stream": True, "messages": [{"role": "user", "content": "What is a job queue?"}]},
+    ),
     "image": ("/v1/images/generations", {"prompt": "a lighthouse at dusk", "response_format": "url"}),
 }
 

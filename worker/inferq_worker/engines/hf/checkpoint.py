@@ -9,7 +9,7 @@ from transformers.utils.hub import cached_file
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.hf.linear import pack_linears
+from inferq_worker.engines.linear import pack_linears
 from inferq_worker.engines.weights import identify
 
 
