@@ -71,7 +71,7 @@ def _numbers(*paths: Path) -> list[int]:
 
 
 def _on_gpu(model: ModelSettings) -> bool:
-    return (model.device or "").startswith("cuda")
+    return (model.device or model.strategy or "").startswith("cuda")
 
 
 def _pin(cpus: str) -> None:

@@ -5,6 +5,7 @@ from typing import Any
 from sqlalchemy import (
     JSON,
     BigInteger,
+    Boolean,
     Column,
     Double,
     Index,
@@ -155,6 +156,15 @@ file_chunks = Table(
     Column("file_id", Text, primary_key=True),
     Column("number", Integer, primary_key=True),
     Column("data", LargeBinary, nullable=False),
+)
+
+# The latest request to load or unload each model, for the supervisors that host it.
+model_orders = Table(
+    "model_orders",
+    schema,
+    Column("model", Text, primary_key=True),
+    Column("load", Boolean, nullable=False),
+    Column("ordered_at", Double, nullable=False, default=now()),
 )
 
 workers = Table(

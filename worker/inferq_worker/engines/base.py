@@ -43,7 +43,7 @@ class Engine(Protocol):
         """How many more tokens fit in memory. A token that slots share takes room once."""
 
     def feed(self, feeds: Sequence[Feed]) -> Logits:
-        """Compute all feeds, at most one a slot. Returns the wanted rows of logits, in order."""
+        """Compute all feeds, at most one a slot. Returns the wanted rows of logits, valid until the next feed."""
 
     def share(self, source: int, target: int, length: int) -> int:
         """Start an empty slot with another's first `length` tokens. Returns `length`, or 0 if it cannot."""

@@ -104,6 +104,13 @@ def upgrade() -> None:
     op.create_index("jobs_by_rank", "jobs", ["status", "queue", "batch_id", "model", "rank"])
     op.create_index("jobs_by_status", "jobs", ["status", "id"])
     op.create_table(
+        "model_orders",
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("load", sa.Boolean(), nullable=False),
+        sa.Column("ordered_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("model"),
+    )
+    op.create_table(
         "requests",
         sa.Column("job_id", sa.Text(), nullable=False),
         sa.Column("body", sa.JSON(), nullable=False),
