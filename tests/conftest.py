@@ -1,12 +1,10 @@
 import itertools
-import subprocess
 
 import pytest
 from hypothesis import settings
 
-from harness import Stack, free_port, until
-from inferq.up import _redis_command
-from inferq_shared.broker import connect_redis
+from harness import Stack
+from services import INITDB, Postgres, RedisServer
 
 settings.register_profile("inferq", derandomize=True, deadline=None, database=None)
 settings.load_profile("inferq")
@@ -20,7 +18,7 @@ def stack(tmp_path_factory):
         yield stack.start()
     finally:
         stack.stop()
-    assert "Traceback" not in stack.log.read_text().replace("The engine failed\nTraceback", "")
+    assert "Traceback" not in stack.log.read_text()
 
 
 @pytest.fixture
@@ -46,26 +44,13 @@ def gate(tmp_path):
     path.touch()
 
 
-class RedisServer:
-    def __init__(self, folder):
-        self.port = free_port()
-        self.url = f"redis://127.0.0.1:{self.port}/3"
-        self.command = [*_redis_command(folder), "--unixsocket", "", "--bind", "127.0.0.1", "--port", str(self.port)]
-        self.client = connect_redis(self.url)
-
-    def start(self):
-        self.process = subprocess.Popen(self.command)
-        until(self._answers)
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
-
-    def _answers(self):
-        try:
-            return self.client.ping()
-        except Exception:
-            return False
+@pytest.fixture(scope="session")
+def postgres():
+    if not INITDB:
+        pytest.skip("needs PostgreSQL's server")
+    server = Postgres().start()
+    yield server
+    server.remove()
 
 
 @pytest.fixture

@@ -82,7 +82,9 @@ class Stack:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self.log = folder / "log"
-        config = [f"{name} = {json.dumps(value)}" for name, value in {"port": self.port, **settings}.items()]
+        config = [
+            f"{name} = {json.dumps(value)}" for name, value in {"port": self.port, "drain_s": 0, **settings}.items()
+        ]
         for model, options in models.items():
             config += [f"[models.{json.dumps(model)}]", *(f"{k} = {_toml(v)}" for k, v in options.items())]
         folder.mkdir(exist_ok=True)
@@ -114,7 +116,10 @@ class Stack:
             self.process.wait(60)
 
     def children(self, word=""):
-        return [child for child in psutil.Process(self.process.pid).children() if word in " ".join(child.cmdline())]
+        children = psutil.Process(self.process.pid).children()
+        with suppress(psutil.NoSuchProcess):
+            return [child for child in children if word in " ".join(child.as_dict(["cmdline"])["cmdline"] or ())]
+        return self.children(word)
 
     def submit(self, request, kind="chat", **options):
         response = self.http.post("/v1/jobs", json={"kind": kind, "request": request, **options})

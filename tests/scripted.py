@@ -7,9 +7,12 @@ A prompt holds a JSON list, whose items are said in turn:
     {"wait": PATH}   says nothing until the file exists
     {"raise": TEXT}  the engine raises
     {"exit": 1}      the process dies
+    {"hang": 1}      the engine never returns, and holds the GIL
+    {"slow": 0.01}   every step that this job is in takes this many seconds
     {"random": 8}    leaves this many lower-case letters to the sampler
 """
 
+import ctypes
 import json
 import os
 import re
@@ -54,6 +57,7 @@ class Slot:
     def __init__(self, tokens=()):
         self.tokens = list(tokens)
         self.steps = None
+        self.step_s = 0
 
 
 class Engine:
@@ -78,8 +82,9 @@ class Engine:
             slot.tokens[feed.position :] = feed.tokens
             for unseen in reversed(range(feed.logits)):
                 next(rows)[self._next(slot, len(slot.tokens) - unseen)] = 0
-        if len(logits) and (logits[:, PAUSE] == 0).all():
-            time.sleep(0.02)
+        pausing = len(logits) and (logits[:, PAUSE] == 0).all()
+        if seconds := 0.02 if pausing else max(self.held[feed.slot].step_s for feed in feeds):
+            time.sleep(seconds)
         return logits
 
     def share(self, source, target, length):
@@ -103,14 +108,20 @@ class Engine:
             if isinstance(step, dict) and "wait" in step:
                 if index == 0 and not Path(step["wait"]).exists():
                     return PAUSE
+            elif isinstance(step, dict) and "slow" in step:
+                slot.step_s = step["slow"]
             elif index:
                 index -= 1
             elif not isinstance(step, dict):
                 return step
             elif "raise" in step:
                 raise RuntimeError(step["raise"])
-            else:
+            elif "hang" in step:
+                ctypes.PyDLL(None).sleep(3600)
+            elif "exit" in step:
                 os._exit(1)
+            else:
+                return END
         return END
 
 

@@ -1,3 +1,6 @@
+import resource
+from contextlib import suppress
+
 import uvicorn
 
 from inferq_api.app import create_app
@@ -7,6 +10,10 @@ from inferq_shared.settings import inherited_settings
 
 def main() -> None:
     settings = inherited_settings()
+    # Each subscriber is a socket, and a shell often allows only 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * settings.max_subscribers)), hard))
     uvicorn.run(
         create_app(settings),
         host=settings.host,

@@ -5,17 +5,20 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from fastapi.middleware.cors import CORSMiddleware
 
+from inferq_api.access import Access
 from inferq_api.gateway import Gateway
 from inferq_api.guard import Guard
 from inferq_api.http import ERROR_HANDLERS
-from inferq_api.routes import batches, completions, files, images, jobs, status
+from inferq_api.routes import batches, completions, files, images, jobs, metrics, status
 from inferq_shared.settings import Settings, require_safe_address
+from inferq_shared.store import keys
 
 
 def create_app(settings: Settings) -> FastAPI:
-    require_safe_address(settings)
     gateway = Gateway(settings)
+    require_safe_address(settings, has_stored_keys=bool(gateway.database.read(keys.every)))
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -32,7 +35,11 @@ def create_app(settings: Settings) -> FastAPI:
         redoc_url=None,
     )
     app.state.gateway = gateway
-    app.add_middleware(Guard, api_key=settings.api_key)
-    for routes in (jobs, completions, images, files, batches, status):
+    app.add_middleware(Guard, access=Access(gateway.database, settings.api_key), cors_origins=settings.cors_origins)
+    if settings.cors_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+    for routes in (jobs, completions, images, files, batches, status, metrics):
         app.include_router(routes.router)
     return app

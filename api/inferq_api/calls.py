@@ -26,12 +26,15 @@ async def call(
     idempotency_key: str | None,
     respond: Callable[[Job], Coroutine[Any, Any, Response]],
 ) -> Response:
-    job = await run_in_threadpool(gateway.submit, Submission(kind=kind, request=await http.json()), idempotency_key)
+    gateway.hub.require_room()
+    job = await gateway.submit(
+        Submission(kind=kind, request=await http.json()), http.scope["inferq.owner"], idempotency_key
+    )
 
     async def abandon() -> None:
         # A caller who sent an idempotency key can come back for the answer.
         if not idempotency_key and not (await gateway.hub.read_job(job.id)).ended:
-            await run_in_threadpool(gateway.cancel, job.id)
+            await run_in_threadpool(gateway.cancel, job.id, job.owner)
 
     responding = asyncio.create_task(respond(job))
     # The body has been read, so the next message is the disconnect.
@@ -49,7 +52,7 @@ async def call(
 
 
 async def collect(hub: Hub, http: Request, job: Job) -> Response:
-    job = with_full_urls(http, await hub.wait_for_end(job.id))
+    job = with_full_urls(http, await hub.wait_for_end(job.id, job.owner))
     return Reply(job.result) if job.result else refusal(failure(job))
 
 

@@ -3,7 +3,9 @@
 import asyncio
 import hashlib
 import json
+import time
 from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from typing import Annotated, Any
 
@@ -14,16 +16,19 @@ from redis import RedisError
 from inferq_api.catalog import Catalog
 from inferq_api.dispatch.batch_files import BatchFiles
 from inferq_api.dispatch.dispatcher import Dispatcher
-from inferq_api.http import Metadata
+from inferq_api.dispatch.webhooks import Webhooks
+from inferq_api.http import Metadata, WebhookUrl, promptly
 from inferq_api.hub import Hub
+from inferq_api.quota import Quota
 from inferq_shared import events
 from inferq_shared.body import Body
 from inferq_shared.broker import Broker, connect_redis
 from inferq_shared.ids import new_id
 from inferq_shared.jobs import DEFAULT_PRIORITY, LAST_PRIORITY, Job, Json
+from inferq_shared.process import Loop
 from inferq_shared.requests import Kind
 from inferq_shared.settings import Settings
-from inferq_shared.store import jobs, workers
+from inferq_shared.store import jobs, pruning, workers
 from inferq_shared.store.database import open_database
 
 
@@ -33,6 +38,7 @@ class Submission(Body):
     priority: int = Field(DEFAULT_PRIORITY, ge=0, le=LAST_PRIORITY, description="0 runs first.")
     timeout_s: float | None = Field(None, gt=0, description="Counted from when the model starts on the job.")
     metadata: Metadata | None = None
+    webhook_url: WebhookUrl | None = None
 
 
 class Gateway:
@@ -40,48 +46,68 @@ class Gateway:
         self.settings = settings
         self.database = open_database(settings)
         self.redis = connect_redis(settings.broker_url)
-        self.batch_files = BatchFiles(self.database, self.catalog, on_lines_added=lambda: self.dispatcher.wake())
+        self.quota = Quota(self.database, settings.max_unfinished_jobs)
+        self.webhooks = Webhooks(self.database, settings)
+        # The more submissions wait together, the more of them one commit takes.
+        self._submitting = ThreadPoolExecutor(64)
+        self.batch_files = BatchFiles(
+            self.database, self.catalog, self.quota, on_lines_added=lambda: self.dispatcher.wake()
+        )
         self.dispatcher: Dispatcher = Dispatcher(
             self.database, Broker(settings.broker_url), self.catalog, on_batch_due=self.batch_files.wake
         )
-        self.hub = Hub(self.database, self.redis, settings.broker_url, wake_dispatch=self.dispatcher.wake)
+        self.hub = Hub(self.database, self.redis, settings, wake_dispatch=self.dispatcher.wake)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         self.dispatcher.start()
         self.batch_files.start()
-        listening = asyncio.create_task(self.hub.run())
+        if keep_s := self.settings.keep_results_s:
+            Loop("pruning", lambda: self._prune(keep_s), interval_s=min(60, keep_s)).start()
+        background = [asyncio.create_task(self.hub.run()), asyncio.create_task(self.webhooks.run())]
         yield
-        listening.cancel()
+        for task in background:
+            task.cancel()
         self.dispatcher.stop()
         self.batch_files.stop()
+
+    def _prune(self, keep_s: float) -> None:
+        while self.database.write(pruning.prune_some, keep_s):
+            # Leave the write lock free for as long as it was held.
+            time.sleep(0.1)
+        self.batch_files.wake()
 
     def catalog(self) -> Catalog:
         return Catalog(self.settings.models, self.database.read(workers.known))
 
-    def submit(self, submission: Submission, idempotency_key: str | None) -> Job:
+    async def submit(self, submission: Submission, owner: str, idempotency_key: str | None) -> Job:
         """Once this returns, the job is on disk and will end, whatever becomes of Redis."""
+        storing = self._submitting.submit(self._submit, submission, owner, idempotency_key)
+        return await promptly(asyncio.wrap_future(storing))
+
+    def _submit(self, submission: Submission, owner: str, idempotency_key: str | None) -> Job:
+        self.webhooks.check(submission.webhook_url)
         kind, model = self.catalog().admit(submission.kind, submission.request)
+        self.quota.take(owner, 1)
         idempotency = None
         if idempotency_key:
             canonical = json.dumps(submission.model_dump(exclude_defaults=True), sort_keys=True)
             idempotency = jobs.Idempotency(idempotency_key, hashlib.sha256(canonical.encode()).hexdigest())
-        values = {**submission.model_dump(exclude={"request"}), "id": new_id("job_"), "kind": kind, "model": model}
+        values = submission.model_dump(exclude={"request"})
+        values |= {"id": new_id("job_"), "kind": kind, "model": model, "owner": owner}
         job, new = self.database.write(jobs.submit, values, submission.request, idempotency)
         if new:
             self.dispatcher.send(job)
         return job
 
-    def cancel(self, job_id: str) -> Job:
-        job = self.database.write(jobs.cancel, job_id)
+    def cancel(self, job_id: str, owner: str) -> Job:
+        job = self.database.write(jobs.cancel, job_id, owner)
         self.announce_ended([job_id])
         return job
 
-    def delete(self, job_id: str) -> None:
-        if not self.database.write(jobs.remove, job_id).ended:
+    def delete(self, job_id: str, owner: str) -> None:
+        if not self.database.write(jobs.remove, job_id, owner).ended:
             self.announce_ended([job_id])
-        with suppress(RedisError):
-            events.delete_log(self.redis, job_id)
 
     def announce_ended(self, job_ids: list[str]) -> None:
         """Tell workers and subscribers now. Without Redis they find out from the database a moment later."""

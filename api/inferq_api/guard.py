@@ -1,53 +1,57 @@
 """Who may call, and how much they may send. Both are settled before a body is read."""
 
-import secrets
+import re
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from inferq_api.access import Access
 from inferq_api.http import error_response
 from inferq_shared.errors import InferqError
+from inferq_shared.jobs import DEFAULT_OWNER
 from inferq_shared.limits import MAX_FILE_BYTES, MAX_REQUEST_BYTES, too_large
 from inferq_shared.settings import is_loopback
 
 _OPEN_PATHS = ("/health", "/ready")
+_ADMIN_ROUTES = re.compile(r"POST /v1/models/.*|GET /metrics\s*", re.DOTALL)
 _MULTIPART_ALLOWANCE_BYTES = 2**16
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+    def __init__(self, app: ASGIApp, access: Access, cors_origins: list[str]) -> None:
         self._app = app
-        self._api_key = api_key
+        self._access = access
+        self._cors_origins = cors_origins
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] in _OPEN_PATHS:
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        refusal = _check_key(headers, self._api_key) if self._api_key else _check_origin(headers)
-        if refusal:
-            return await error_response(refusal)(scope, receive, send)
+        try:
+            caller = await self._access.identify(headers.get("authorization", ""))
+            if caller is None:
+                self._require_local(headers)
+            elif not caller.admin and _ADMIN_ROUTES.fullmatch(f"{scope['method']} {scope['path']}"):
+                raise InferqError("This needs an admin key.", "forbidden")
+            # PostgreSQL cannot even compare a text that holds NUL.
+            if "\0" in scope["path"] or b"%00" in scope["query_string"]:
+                raise InferqError("The URL contains a NUL character.")
+        except InferqError as error:
+            return await error_response(error)(scope, receive, send)
+        scope["inferq.owner"] = caller.owner if caller else DEFAULT_OWNER
         return await self._app(scope, _limit_body(scope, headers, receive), send)
 
-
-def _check_key(headers: Headers, api_key: str) -> InferqError | None:
-    scheme, _, key = headers.get("authorization", "").partition(" ")
-    if scheme.lower() == "bearer" and secrets.compare_digest(key.strip().encode("latin-1"), api_key.encode()):
-        return None
-    return InferqError("Send the API key as the header 'Authorization: Bearer KEY'.", "invalid_api_key")
-
-
-def _check_origin(headers: Headers) -> InferqError | None:
-    """Without a key, a web page in the user's browser could call loopback, directly or by DNS rebinding."""
-    host = headers.get("host", "localhost")
-    try:
-        local = is_loopback(urlsplit(f"//{host}").hostname or "")
-    except ValueError:
-        local = False
-    if local and headers.get("origin") in (None, f"http://{host}"):
-        return None
-    return InferqError("Without INFERQ_API_KEY, inferq answers only as localhost, and to no other site.", "forbidden")
+    def _require_local(self, headers: Headers) -> None:
+        """Without keys, a web page in the user's browser could call loopback, directly or by DNS rebinding."""
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        try:
+            local = is_loopback(urlsplit(f"//{host}").hostname or "")
+        except ValueError:
+            local = False
+        if not local or not (origin in (None, f"http://{host}", *self._cors_origins) or "*" in self._cors_origins):
+            raise InferqError("Without API keys, inferq answers only as localhost, and to no other site.", "forbidden")
 
 
 def _limit_body(scope: Scope, headers: Headers, receive: Receive) -> Receive:

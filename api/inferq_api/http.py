@@ -1,7 +1,8 @@
 """How JSON, errors, lists and event streams look on the wire."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from typing import Annotated, Any
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Mapping, Sequence
+from typing import Annotated, Any, TypeVar
 
 from fastapi import Depends, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
@@ -19,6 +20,11 @@ from inferq_shared.jobs import Json
 from inferq_shared.store.paging import Page
 
 KEEP_ALIVE_S = 10
+_STALLED_READER_S = 60
+_DATABASE_PATIENCE_S = 4
+_RETRY_AFTER = {"Retry-After": "2"}
+WebhookUrl = Annotated[str, Field(max_length=2048)]
+T = TypeVar("T")
 Metadata = Annotated[Json, Field(max_length=64)]
 
 _CODES = {404: "not_found", 405: "method_not_allowed", 413: "too_large"}
@@ -53,6 +59,14 @@ class JsonRoute(APIRoute):
         return handle if self.body_field else handler
 
 
+async def promptly(work: Awaitable[T]) -> T:
+    """A frozen database gives no error, so a caller would wait for as long as it stayed frozen."""
+    try:
+        return await asyncio.wait_for(work, _DATABASE_PATIENCE_S)
+    except TimeoutError:
+        raise InferqError("The database is not answering.", "unavailable") from None
+
+
 async def _page(limit: Annotated[int, Query(ge=1, le=1000)] = 20, after: str | None = None) -> Page:
     return Page(limit, after)
 
@@ -70,11 +84,15 @@ def deleted_reply(kind: str, item_id: str) -> Reply:
 
 
 def event_stream(events: AsyncIterator[Json]) -> EventSourceResponse:
-    return EventSourceResponse(events, ping=KEEP_ALIVE_S, sep="\n")
+    return EventSourceResponse(events, ping=KEEP_ALIVE_S, sep="\n", send_timeout=_STALLED_READER_S)
 
 
 def error_response(error: InferqError, headers: Mapping[str, str] | None = None) -> Reply:
-    return Reply({"error": error.to_json()}, error.status, headers)
+    return Reply(
+        {"error": error.to_json()},
+        error.status,
+        {**(_RETRY_AFTER if error.status in (429, 503) else {}), **(headers or {})},
+    )
 
 
 async def _handle_error(_: Request, error: Exception) -> Response:

@@ -15,6 +15,7 @@ from inferq_shared.errors import InferqError
 from inferq_shared.events import Fragment, News
 from inferq_shared.jobs import Job
 from inferq_shared.results import deltas_of
+from inferq_shared.settings import Settings
 from inferq_shared.store import jobs, outputs
 from inferq_shared.store.database import Database
 
@@ -31,30 +32,42 @@ class Watch:
 
 
 class Hub:
-    def __init__(self, database: Database, client: Redis, redis_url: str, wake_dispatch: Callable[[], None]) -> None:
+    def __init__(
+        self, database: Database, client: Redis, settings: Settings, wake_dispatch: Callable[[], None]
+    ) -> None:
         self._database = database
         self._redis = client
-        self._redis_url = redis_url
+        self._redis_url = settings.broker_url
+        self._max_watches = settings.max_subscribers
+        self._watch_count = 0
         self._wake_dispatch = wake_dispatch
         self._watches: defaultdict[str, set[Watch]] = defaultdict(set)
 
     async def run(self) -> None:
         await asyncio.gather(self._listen(), self._check_database())
 
+    def require_room(self) -> None:
+        """Call before taking on a request that will wait for a job."""
+        if self._watch_count >= self._max_watches:
+            message = f"This gateway serves at most {self._max_watches:,} waiting callers. Submit a job and poll it."
+            raise InferqError(message, "rate_limit_exceeded")
+
     @contextmanager
     def watch(self, job_id: str) -> Iterator[Watch]:
         """Open this before reading the job, so that nothing falls between the two."""
         watch = Watch()
         self._watches[job_id].add(watch)
+        self._watch_count += 1
         try:
             yield watch
         finally:
+            self._watch_count -= 1
             self._watches[job_id].remove(watch)
             if not self._watches[job_id]:
                 del self._watches[job_id]
 
-    async def read_job(self, job_id: str) -> Job:
-        return await run_in_threadpool(self._database.read, jobs.get, job_id)
+    async def read_job(self, job_id: str, owner: str | None = None) -> Job:
+        return await run_in_threadpool(self._database.read, jobs.get, job_id, owner)
 
     async def read_log(self, job_id: str, attempt: int, number: int) -> list[Fragment]:
         try:
@@ -65,15 +78,13 @@ class Hub:
     async def read_stored_events(self, job: Job) -> list[Fragment]:
         """The fragments of an ended job's last attempt."""
         stored = await run_in_threadpool(self._database.read, outputs.events, job.id)
-        if job.result:
-            stored = stored or deltas_of(job.result)
-        elif not stored:
-            return []
-        return [Fragment(job.id, job.attempts, number, data) for number, data in enumerate([{}, *stored])]
+        if job.result and not stored:
+            stored = [{}, *deltas_of(job.result)]
+        return [Fragment(job.id, job.attempts, number, data) for number, data in enumerate(stored)]
 
-    async def wait_for_end(self, job_id: str, timeout_s: float | None = None) -> Job:
+    async def wait_for_end(self, job_id: str, owner: str, timeout_s: float | None = None) -> Job:
         with self.watch(job_id) as watch:
-            job = await self.read_job(job_id)
+            job = await self.read_job(job_id, owner)
             if job.ended or timeout_s == 0:
                 return job
             with suppress(TimeoutError):

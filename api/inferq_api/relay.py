@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from inferq_api.hub import Hub
 from inferq_shared.errors import InferqError
-from inferq_shared.events import Fragment
+from inferq_shared.events import Fragment, public
 from inferq_shared.jobs import Job
 
 DONE_ID = "done"
@@ -43,17 +43,19 @@ class Cursor:
     def advance(self, job: Job, fragments: Iterable[Fragment]) -> Iterator[Event]:
         """The events for those fragments that are new and follow on without a gap."""
         for _, attempt, number, data in fragments:
-            if attempt > self.attempt:
-                had_output = self.seen > 1
-                self.attempt, self.seen = attempt, 0
-                if had_output:
-                    yield self._event("restart", {"attempt": attempt})
-            if attempt == self.attempt and self.seen == 0:
-                self.seen = 1
-                yield self._event("status", {"status": "running" if attempt else "queued", "attempt": attempt})
-            if (attempt, number) == (self.attempt, self.seen):
+            if number == 0 and (attempt, 0) >= (self.attempt, self.seen):
+                yield from self._begin(attempt, inherited=data.get("inherits", {}).get(str(self.attempt), 0))
+            elif (attempt, number) == (self.attempt, self.seen):
                 self.seen += 1
-                yield self._event("progress" if job.kind == "image" else "delta", data)
+                yield self._event("progress" if job.kind == "image" else "delta", public(data))
+
+    def _begin(self, attempt: int, inherited: int) -> Iterator[Event]:
+        self.attempt = attempt
+        if self.seen - 1 > inherited:
+            self.seen = 0
+            yield self._event("restart", {"attempt": attempt})
+        self.seen = max(self.seen, 1)
+        yield self._event("status", {"status": "running" if attempt else "queued", "attempt": attempt})
 
     def _event(self, name: str, data: dict[str, Any]) -> Event:
         return Event(name, f"{self.attempt}-{self.seen}", data)

@@ -7,12 +7,14 @@ from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
+from inferq import keys
 from inferq_shared.errors import InferqError
 
 if TYPE_CHECKING:
     from inferq_shared.settings import Settings
 
 app = typer.Typer(help="A job queue for AI inference.", no_args_is_help=True, pretty_exceptions_enable=False)
+app.add_typer(keys.app, name="keys")
 
 Config = Annotated[Path | None, typer.Option(help="The settings file.", show_default="inferq.toml")]
 Host = Annotated[str | None, typer.Option(help="Any but loopback needs INFERQ_API_KEY.", show_default="127.0.0.1")]

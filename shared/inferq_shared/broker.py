@@ -3,6 +3,7 @@
 import base64
 import json
 import ssl
+from collections.abc import Iterable
 from urllib.parse import parse_qs, urlsplit
 
 from celery import Celery
@@ -76,9 +77,9 @@ class Broker:
     def send(self, queue: str, job_ids: list[str], priority: int) -> None:
         self._celery.send_task(TASK_NAME, job_ids, queue=queue, priority=min(priority, LAST_PRIORITY))
 
-    def count_messages(self, queue: str) -> int:
-        pipeline = self._redis.pipeline()
-        for key in _keys(queue):
+    def count_messages(self, queue: str, priorities: Iterable[int] = _PRIORITIES) -> int:
+        pipeline = self._redis.pipeline(transaction=False)
+        for key in _keys(queue, priorities):
             pipeline.llen(key)
         return sum(pipeline.execute())
 
@@ -94,6 +95,6 @@ class Broker:
         self._redis.delete(*_keys(queue), f"_kombu.binding.{queue}")
 
 
-def _keys(queue: str) -> list[str]:
+def _keys(queue: str, priorities: Iterable[int] = _PRIORITIES) -> list[str]:
     """kombu keeps a Redis list for each priority."""
-    return [f"{queue}{_PRIORITY_SEPARATOR}{priority}" if priority else queue for priority in _PRIORITIES]
+    return [f"{queue}{_PRIORITY_SEPARATOR}{priority}" if priority else queue for priority in priorities]

@@ -14,6 +14,7 @@ _STATUS = {
     "idempotency_conflict": 409,
     "cancelled": 409,
     "too_large": 413,
+    "rate_limit_exceeded": 429,
     "internal_error": 500,
     "engine_error": 500,
     "worker_lost": 500,

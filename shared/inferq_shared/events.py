@@ -8,11 +8,18 @@ from redis import Redis
 
 NEWS_CHANNEL = "inferq:news"
 CANCEL_CHANNEL = "inferq:cancel"
-LOG_TTL_S = 600
+# A log is deleted when its job ends. This is for those whose end Redis never heard of.
+LOG_TTL_S = 3600
+# In a logged delta: the tokens behind it, for an attempt that takes the answer over. Subscribers do not see it.
+TOKENS_FIELD = "_tokens"
 
 
 class Fragment(NamedTuple):
-    """One of an attempt's events: a delta, or an image's progress. Number 0 says that the attempt has begun."""
+    """One of an attempt's events: a delta, or an image's progress.
+
+    Number 0 says that the attempt has begun. Its `inherits` gives, for earlier attempts, how many of their first
+    events this one repeats, so that a subscriber who has seen no more than those can carry on.
+    """
 
     job_id: str
     attempt: int
@@ -38,12 +45,19 @@ class News:
         return cls([Fragment(*fragment) for fragment in fragments], ended_job_ids, wake_dispatch)
 
 
+def public(event: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in event.items() if name != TOKENS_FIELD}
+
+
 def publish(redis: Redis, news: News) -> None:
     """Append the fragments to their jobs' replay logs and tell the gateways, in one round trip."""
-    pipeline = redis.pipeline(transaction=False)
+    # A transaction, so that the log never holds half of a step.
+    pipeline = redis.pipeline()
     for job_id, attempt, number, data in news.fragments:
         pipeline.xadd(_log_key(job_id), {"data": json.dumps(data)}, id=f"{attempt}-{number}")
         pipeline.expire(_log_key(job_id), LOG_TTL_S)
+    if news.ended_job_ids:
+        pipeline.unlink(*map(_log_key, news.ended_job_ids))
     pipeline.publish(NEWS_CHANNEL, json.dumps([news.fragments, news.ended_job_ids, news.wake_dispatch]))
     # Stream ids only grow, so Redis refuses an attempt's fragments once a later attempt has written.
     pipeline.execute(raise_on_error=False)
@@ -54,10 +68,6 @@ def read_log(redis: Redis, job_id: str, attempt: int, number: int) -> list[Fragm
     entries: Any = redis.xrange(_log_key(job_id), min=f"{attempt}-{number}")
     places = [(entry_id.split(b"-"), fields[b"data"]) for entry_id, fields in entries]
     return [Fragment(job_id, int(place[0]), int(place[1]), json.loads(data)) for place, data in places]
-
-
-def delete_log(redis: Redis, job_id: str) -> None:
-    redis.delete(_log_key(job_id))
 
 
 def _log_key(job_id: str) -> str:

@@ -13,6 +13,8 @@ UNFINISHED: tuple[Status, ...] = ("queued", "running")
 DEFAULT_PRIORITY = 5
 LAST_PRIORITY = 9
 BATCH_PRIORITY = 10
+# The owner of what is made with INFERQ_API_KEY, or where there are no keys.
+DEFAULT_OWNER = ""
 
 
 @dataclass(frozen=True)
@@ -33,15 +35,19 @@ class Job:
     created_at: float
     started_at: float | None
     finished_at: float | None
+    webhook_url: str | None
+    owner: str
+    lost_leases: int
 
     @property
     def ended(self) -> bool:
         return self.status not in UNFINISHED
 
     def to_json(self, position: int | None = None) -> Json:
+        shown = {name: value for name, value in vars(self).items() if name not in ("owner", "lost_leases")}
         return {
             "object": "job",
-            **vars(self),
+            **shown,
             "position": position,
             "cached": bool(self.result and self.result.get("cached")),
         }
@@ -58,3 +64,4 @@ class Outcome:
     events: list[Json] = field(default_factory=list)
     images: list[bytes] = field(default_factory=list)
     answer_key: str | None = None
+    first_token_s: float | None = None

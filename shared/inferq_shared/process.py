@@ -3,6 +3,7 @@
 import logging
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 
 from inferq_shared.errors import InferqError, describe
@@ -18,6 +19,11 @@ def run_process(name: str, main: Callable[[], None]) -> None:
         main()
     except InferqError as error:
         sys.exit(f"inferq: {error}")
+
+
+def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:
+    """Where it failed, without the exception's message, which may quote a prompt. The job's error has that."""
+    logger.error("%s: %s\n%s", what, type(error).__name__, "".join(traceback.format_tb(error.__traceback__)).rstrip())
 
 
 class Loop:

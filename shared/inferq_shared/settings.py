@@ -95,6 +95,16 @@ class Settings(BaseModel):
     redis_url: str | None = Field(None, pattern=r"^(rediss?|unix)://", repr=False)
     # How long a silent worker keeps its jobs. Too short, and a stalled worker's jobs run twice.
     lease_s: float = Field(6, ge=1)
+    # How long a worker that is told to stop goes on with its jobs before it hands them back.
+    drain_s: float = Field(10, ge=0)
+    # An engine step that takes longer is taken for a hang, and the worker is replaced.
+    hang_timeout_s: float = Field(600, gt=0)
+    max_unfinished_jobs: int = Field(500_000, ge=1)
+    max_subscribers: int = Field(10_000, ge=1)
+    # Ended jobs, batches and files older than this are deleted. By default they are kept.
+    keep_results_s: float | None = Field(None, gt=0)
+    cors_origins: list[str] = []
+    webhook_secret: str | None = Field(None, pattern=r"^whsec_[A-Za-z0-9+/]{32,}={0,2}$", repr=False)
     # How long a deterministic request's answer is reused for. 0 turns that off, except within a batch.
     reuse_answers_s: float = Field(3600, ge=0)
     # Private networks that users' URLs may reach. Each one is open to every caller.
@@ -168,6 +178,8 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-def require_safe_address(settings: Settings) -> None:
-    if not settings.api_key and not is_loopback(settings.host):
-        raise InferqError(f"Listening on {settings.host} lets other machines in. Set INFERQ_API_KEY first.")
+def require_safe_address(settings: Settings, has_stored_keys: bool = False) -> None:
+    if not settings.api_key and not has_stored_keys and not is_loopback(settings.host):
+        raise InferqError(
+            f"Listening on {settings.host} lets other machines in. Set INFERQ_API_KEY, or run: inferq keys create"
+        )

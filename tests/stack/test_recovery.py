@@ -1,6 +1,5 @@
 import signal
 
-import openai
 import psutil
 import pytest
 
@@ -8,25 +7,19 @@ from harness import content, line, text_of, until
 from scripted import chat
 
 
-def test_a_killed_worker_loses_no_job_and_no_stream_is_spliced(new_stack, gate):
+def test_a_killed_worker_loses_no_job_and_no_finished_line_runs_again(new_stack, gate):
     stack = new_stack(lease_s=2).start()
     body = chat("ab", {"wait": gate}, "cd")
-    finished = stack.run(chat("before"))
     job_id = stack.submit(body)
-    chunks = stack.openai.chat.completions.create(**body, stream=True)
-    batch_id = stack.start_batch([line(n, body) for n in range(30)])
-    until(lambda: stack.jobs(batch_id=batch_id, status="running"))
-    assert "".join(next(chunks).choices[0].delta.content for _ in range(3)) == "ab"
+    batch_id = stack.start_batch([line("early", chat("abcd")), *(line(n, body) for n in range(6))])
+    (finished,) = until(lambda: stack.jobs(batch_id=batch_id, status="succeeded"))
     with stack.subscribe(job_id) as events:
-        next(event for event in events if event["event"] == "delta")
+        seen = [next(events) for _ in range(3)]
         stack.children("inferq_worker")[0].kill()
-        next(event for event in events if event["event"] == "restart")
-        with pytest.raises(openai.APIError, match="middle of this answer"):
-            next(chunks)
         gate.touch()
-        rest = list(events)
-    assert (text_of(rest), rest[-1]["data"]["attempts"]) == ("abcd", 2)
-    assert list(stack.answers_of(stack.ended_batch(batch_id)).values()) == ["abcd"] * 30
+        seen += events
+    assert (text_of(seen), seen[-1]["data"]["attempts"]) == ("abcd", 2)
+    assert list(stack.answers_of(stack.ended_batch(batch_id)).values()) == ["abcd"] * 7
     assert stack.job(finished["id"]) == finished
 
 

@@ -14,13 +14,16 @@ from inferq_shared.store.database import open_database
 ERROR = InferqError("no").to_json()
 
 
-@pytest.fixture
-def database(tmp_path):
-    return open_database(Settings(data_dir=tmp_path))
+@pytest.fixture(params=["sqlite", "postgresql"])
+def database(request, tmp_path):
+    url = request.getfixturevalue("postgres").new_database() if request.param == "postgresql" else None
+    database = open_database(Settings(data_dir=tmp_path, database_url=url))
+    yield database
+    database.engine.dispose()
 
 
 def submit(database):
-    values = {"id": new_id("job_"), "kind": "chat", "model": "m", "priority": 5}
+    values = {"id": new_id("job_"), "kind": "chat", "model": "m", "priority": 5, "owner": ""}
     return database.write(jobs.submit, values, {"a": 1}, None)[0].id
 
 
@@ -51,19 +54,30 @@ def test_an_attempt_that_lost_its_lease_can_neither_renew_nor_finish(database):
 
 def test_a_cancelled_job_stays_cancelled(database):
     job = claim(database, submit(database))
-    database.write(jobs.cancel, job.id)
+    database.write(jobs.cancel, job.id, "")
     assert database.write(jobs.finish, [Outcome(job, error=ERROR), Outcome(job)]) == []
-    assert database.read(jobs.get, job.id).status == "cancelled"
+    assert database.read(jobs.get, job.id, "").status == "cancelled"
 
 
-def test_lost_leases_end_a_job_at_last_but_handing_it_back_does_not(database):
+def test_only_leases_lost_while_running_alone_count_against_a_job(database):
     job_id = submit(database)
-    for _ in range(jobs.MAX_LOST_LEASES):
-        database.write(jobs.finish, [Outcome(claim(database, job_id))])
+    for _ in range(jobs.MAX_CRASHES):
+        assert database.read(jobs.get, job_id, "").status == "queued"
+        database.write(jobs.put_on_trial, job := claim(database, job_id))
+        database.write(jobs.finish, [Outcome(job)])
         claim(database, job_id, lease_s=-1)
         database.write(jobs.requeue_expired)
-    job = database.read(jobs.get, job_id)
-    assert (job.status, job.error["code"], job.attempts) == ("failed", "worker_lost", 2 * jobs.MAX_LOST_LEASES)
+        database.write(jobs.put_on_trial, claim(database, job_id, lease_s=-1))
+        database.write(jobs.requeue_expired)
+    job = database.read(jobs.get, job_id, "")
+    assert (job.status, job.error["code"], job.attempts) == ("failed", "worker_lost", 3 * jobs.MAX_CRASHES)
+
+
+def test_a_change_that_raises_leaves_nothing_behind(database):
+    job_id = submit(database)
+    with pytest.raises(ZeroDivisionError):
+        database.write(lambda connection: (jobs.cancel(connection, job_id, ""), 1 / 0))
+    assert database.read(jobs.get, job_id, "").status == "queued"
 
 
 def test_a_write_that_fails_spoils_none_committed_with_it(database):
@@ -71,7 +85,7 @@ def test_a_write_that_fails_spoils_none_committed_with_it(database):
         if n % 2:
             return submit(database)
         with pytest.raises(InferqError):
-            database.write(jobs.cancel, "missing")
+            database.write(jobs.cancel, "missing", "")
         return None
 
     with ThreadPoolExecutor(16) as pool:

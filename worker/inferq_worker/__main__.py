@@ -22,7 +22,9 @@ from inferq_worker.leases import Leases
 from inferq_worker.publisher import Publisher
 from inferq_worker.reuse import Reuse
 from inferq_worker.runner import Runner
+from inferq_worker.task import Task
 from inferq_worker.text.runner import TextRunner
+from inferq_worker.watchdog import Watchdog
 
 log = logging.getLogger("inferq_worker")
 
@@ -49,7 +51,8 @@ def main(name: str) -> None:
             signal.pause()
         else:
             runner = loaded.result()
-            consume(settings.broker_url, worker, leases, runner, Reuse(database, runner, settings.reuse_answers_s))
+            task = Task(leases, runner, Reuse(database, runner, settings.reuse_answers_s), redis)
+            consume(settings.broker_url, worker, leases, task, settings.drain_s)
     except KeyboardInterrupt:
         pass
     leases.set_state("stopped")
@@ -74,7 +77,7 @@ def _host_model(settings: Settings, worker: Worker, publisher: Publisher, loaded
     worker.details |= {"device": model.device, "cpus": allowed_cpus(), "threads": share.threads, "kinds": runner.kinds}
     loaded.set_result(runner)
     try:
-        runner.run_forever()
+        runner.run_forever(Watchdog(settings.hang_timeout_s))
     finally:
         log.exception("The engine is broken. This worker exits, and its jobs will run again.")
         os._exit(1)

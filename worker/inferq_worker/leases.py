@@ -1,5 +1,6 @@
 """The jobs that this worker holds: claiming them, keeping them, and storing their outcomes."""
 
+import itertools
 import logging
 import time
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from sqlalchemy import Connection
 
 from inferq_shared.errors import InferqError
 from inferq_shared.events import CANCEL_CHANNEL, News
-from inferq_shared.jobs import Json
+from inferq_shared.jobs import Json, Outcome
 from inferq_shared.process import Loop
 from inferq_shared.store import jobs, workers
 from inferq_shared.store.database import Database
@@ -29,6 +30,7 @@ class Leases:
         self.publish = publish
         self._held: set[Attempt] = set()
         self._stopping = False
+        self._drained = False
         self._heartbeat = Loop("heartbeat", self._renew, lease_s / 3)
 
     def start(self, redis: Redis) -> None:
@@ -48,33 +50,52 @@ class Leases:
         claimed = [] if self._stopping else self._database.write(jobs.claim, job_ids, self._lease_s)
         attempts = {Attempt(job): body for job, body in claimed}
         self._held.update(attempts)
-        if self._stopping:
-            self.hand_back()
+        if self._drained:
+            for attempt in attempts:
+                attempt.give_up()
         return attempts
 
     def store(self, attempts: list[Attempt]) -> None:
         """Store settled attempts' outcomes, waiting for the database if it is away."""
+        outcomes = [attempt.outcome.result() for attempt in attempts]
         try:
-            ended = self._finish(attempts)
+            ended = self._finish(outcomes)
         finally:
             self._held.difference_update(attempts)
         self.publish(News(ended_job_ids=ended, wake_dispatch=any(attempt.job.batch_id for attempt in attempts)))
+        for outcome in outcomes:
+            # An error's message may quote the prompt, so only its code is logged.
+            if outcome.job.id in ended and (outcome.error or not outcome.job.batch_id):
+                log.info("%s %s", outcome.job.id, f"failed: {outcome.error['code']}" if outcome.error else "succeeded")
 
-    def hand_back(self) -> None:
-        """Give up every job, and take no more."""
+    def put_on_trial(self, attempt: Attempt) -> None:
+        """Record that the job is about to run alone, so that a crash now counts against it."""
+        try:
+            self._database.write(jobs.put_on_trial, attempt.job)
+        except InferqError:
+            attempt.give_up()
+
+    def drain(self, seconds: float) -> None:
+        """Take no more jobs, and after a time give up those that are left."""
         self._stopping = True
+        self._worker.state = "draining"
+        self._heartbeat.wake()
+        time.sleep(seconds)
+        self._drained = True
         for attempt in list(self._held):
             attempt.give_up()
 
-    def _finish(self, attempts: list[Attempt]) -> list[str]:
-        while True:
+    def _finish(self, outcomes: list[Outcome]) -> list[str]:
+        for tries in itertools.count():
             try:
-                return self._database.write(jobs.finish, [attempt.outcome.result() for attempt in attempts])
+                return self._database.write(jobs.finish, outcomes)
             except InferqError as error:
-                if self._stopping:
-                    raise
-                log.warning("A result is waiting to be stored. %s", error)
-                time.sleep(1)
+                if self._drained:
+                    break
+                if not tries:
+                    log.warning("The outcome of %s is waiting to be stored. %s", outcomes[0].job.id, error)
+                time.sleep(0.5)
+        return []
 
     def _renew(self) -> None:
         held = list(self._held)

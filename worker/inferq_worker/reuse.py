@@ -35,7 +35,7 @@ class Reuse:
                     batch_id = next(iter(prepared)).job.batch_id
                     stored = self._database.read(jobs.results_by_answer_key, keys, self._max_age_s, batch_id)
             for attempt in prepared:
-                if attempt.answer_key in stored:
+                if attempt.answer_key in stored and not attempt.has_spoken:
                     _copy(stored[attempt.answer_key], attempt)
             self._run({attempt: work for attempt, work in prepared.items() if not attempt.outcome.done()})
 

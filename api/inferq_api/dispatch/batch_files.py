@@ -4,17 +4,15 @@ import itertools
 import logging
 from collections.abc import Callable, Iterator
 
+from inferq_api.batch_json import result_lines
 from inferq_api.catalog import Catalog
 from inferq_api.dispatch.batch_input import split_lines, survey, to_line
-from inferq_shared import jsontext
+from inferq_api.quota import Quota
 from inferq_shared.errors import InferqError
-from inferq_shared.jobs import Job, Json
 from inferq_shared.process import Loop
-from inferq_shared.requests import ENDPOINT_KINDS
-from inferq_shared.store import batches, files, jobs
+from inferq_shared.store import batches, files
 from inferq_shared.store.batches import Batch, Line
 from inferq_shared.store.database import Database
-from inferq_shared.store.paging import Page
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +22,12 @@ _BYTES_A_WRITE = 4 * 2**20
 
 
 class BatchFiles:
-    def __init__(self, database: Database, catalog: Callable[[], Catalog], on_lines_added: Callable[[], None]) -> None:
+    def __init__(
+        self, database: Database, catalog: Callable[[], Catalog], quota: Quota, on_lines_added: Callable[[], None]
+    ) -> None:
         self._database = database
         self._catalog = catalog
+        self._quota = quota
         self._on_lines_added = on_lines_added
         loop = Loop("batch files", self._turn, interval_s=5)
         self.start, self.stop, self.wake = loop.start, loop.stop, loop.wake
@@ -38,6 +39,8 @@ class BatchFiles:
                     self._read_input(batch)
                 else:
                     self._write_output(batch)
+            except InferqError as error:
+                log.warning("Could not process %s. It will be tried again. %s", batch.id, error)
             except Exception:
                 log.exception("Could not process %s. It will be tried again.", batch.id)
         for file_id in self._database.read(files.garbage):
@@ -45,6 +48,13 @@ class BatchFiles:
 
     def _read_input(self, batch: Batch) -> None:
         found = survey(split_lines(files.read(self._database, batch.input_file_id)))
+        try:
+            if not found.errors and not batch.total:
+                self._quota.take(batch.owner, len(found.ranks))
+        except InferqError as error:
+            if error.code != "rate_limit_exceeded":
+                raise
+            found.errors.append({"code": error.code, "message": error.message, "param": None, "line": None})
         if found.errors:
             self._database.write(batches.move, batch.id, "validating", "failed", errors=found.errors)
             return
@@ -81,26 +91,5 @@ class BatchFiles:
         self._database.write(batches.close, batch.id, status, output_file_id=output_id, error_file_id=error_id)
 
     def _write_file(self, batch: Batch, which: str) -> str:
-        wanted = (job for job in self._jobs(batch) if (job.status == "succeeded") == (which == "output"))
-        records = (jsontext.dump(_to_record(job)) + b"\n" for job in wanted)
-        return files.write(self._database, f"{batch.id}_{which}.jsonl", "batch_output", records)
-
-    def _jobs(self, batch: Batch) -> Iterator[Job]:
-        # An image job's result can be many megabytes.
-        size = 4 if ENDPOINT_KINDS[batch.endpoint] == "image" else 500
-        after, more = None, True
-        while more:
-            found, more = self._database.read(jobs.page, Page(size, after, ascending=True), batch_id=batch.id)
-            yield from found
-            after = found[-1].id
-
-
-def _to_record(job: Job) -> Json:
-    response, error = None, job.error
-    if job.status == "cancelled":
-        error = InferqError("This line was cancelled before it finished.", "batch_cancelled").to_json()
-    elif error:
-        response = {"status_code": InferqError.from_json(error).status, "request_id": job.id, "body": {"error": error}}
-    else:
-        response = {"status_code": 200, "request_id": job.id, "body": job.result}
-    return {"id": job.id, "custom_id": job.custom_id, "response": response, "error": error}
+        records = result_lines(self._database, batch, ["succeeded"] if which == "output" else ["failed", "cancelled"])
+        return files.write(self._database, batch.owner, f"{batch.id}_{which}.jsonl", "batch_output", records)

@@ -1,10 +1,10 @@
 """The one thread that sends to Celery, so that no request waits for Redis."""
 
 import time
-from collections import deque
 from collections.abc import Callable
 
 from inferq_api.catalog import Catalog
+from inferq_api.dispatch.outbox import Outbox
 from inferq_api.dispatch.rescue import Rescue
 from inferq_shared.broker import Broker, model_queue, worker_queue
 from inferq_shared.jobs import BATCH_PRIORITY, Job
@@ -24,15 +24,15 @@ class Dispatcher:
         self._broker = broker
         self._catalog = catalog
         self._on_batch_due = on_batch_due
-        self._rescue = Rescue(database, broker)
-        self._outbox: deque[Job] = deque()
+        self._outbox = Outbox(broker)
+        self._rescue = Rescue(database, broker, self._outbox)
         self._feed_wanted = False
         self._rescue_at = 0.0
         self._loop = Loop("dispatch", self._turn, _RESCUE_INTERVAL_S)
         self.start, self.stop = self._loop.start, self._loop.stop
 
     def send(self, job: Job) -> None:
-        self._outbox.append(job)
+        self._outbox.add(model_queue(job.model), job.priority, job.id)
         self._loop.wake()
 
     def wake(self) -> None:
@@ -40,13 +40,12 @@ class Dispatcher:
         self._loop.wake()
 
     def _turn(self) -> None:
-        # If Redis fails here, these jobs are dropped from memory, and rescue sends them from the database.
-        for job in [self._outbox.popleft() for _ in range(len(self._outbox))]:
-            self._broker.send(model_queue(job.model), [job.id], job.priority)
+        self._outbox.flush()
         if time.monotonic() >= self._rescue_at:
             self._rescue_at = time.monotonic() + _RESCUE_INTERVAL_S * 0.9
             self._feed_wanted = True
             self._rescue.run(self._catalog())
+            self._outbox.flush()
         if self._feed_wanted:
             self._feed_wanted = False
             if self._database.read(batches.needing_file_work):

@@ -4,11 +4,12 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Request, Response
 
+from inferq_api.access import Owner
 from inferq_api.calls import call, collect
 from inferq_api.gateway import IdempotencyKey, TheGateway
 from inferq_api.http import JsonRoute
 from inferq_shared.image_request import ImageRequest
-from inferq_shared.store import outputs
+from inferq_shared.store import jobs, outputs
 
 router = APIRouter(prefix="/v1", route_class=JsonRoute)
 
@@ -21,5 +22,6 @@ async def generate_images(
 
 
 @router.get("/jobs/{job_id}/images/{index}.png")
-def get_image(gateway: TheGateway, job_id: str, index: Annotated[int, Path(ge=0, le=1000)]) -> Response:
+def get_image(gateway: TheGateway, owner: Owner, job_id: str, index: Annotated[int, Path(ge=0, le=1000)]) -> Response:
+    gateway.database.read(jobs.get, job_id, owner)
     return Response(gateway.database.read(outputs.image, job_id, index), media_type="image/png")

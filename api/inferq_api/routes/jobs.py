@@ -1,4 +1,4 @@
-"""/v1/jobs"""
+"""/v1/jobs, and the secret that signs their webhooks."""
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
@@ -7,6 +7,7 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
 
+from inferq_api.access import Owner
 from inferq_api.calls import with_full_urls
 from inferq_api.gateway import IdempotencyKey, Submission, TheGateway
 from inferq_api.http import JsonRoute, Paging, Reply, deleted_reply, event_stream, list_reply
@@ -17,18 +18,21 @@ from inferq_shared.jobs import Json, Status
 from inferq_shared.requests import Kind
 from inferq_shared.store import jobs
 
-router = APIRouter(prefix="/v1/jobs", route_class=JsonRoute)
+router = APIRouter(prefix="/v1", route_class=JsonRoute)
 
 
-@router.post("", status_code=202)
-def submit_job(gateway: TheGateway, submission: Submission, idempotency_key: IdempotencyKey = None) -> Reply:
-    job = gateway.submit(submission, idempotency_key)
+@router.post("/jobs", status_code=202)
+async def submit_job(
+    gateway: TheGateway, owner: Owner, submission: Submission, idempotency_key: IdempotencyKey = None
+) -> Reply:
+    job = await gateway.submit(submission, owner, idempotency_key)
     return Reply(job.to_json(), 202, {"Location": f"/v1/jobs/{job.id}"})
 
 
-@router.get("")
+@router.get("/jobs")
 def list_jobs(
     gateway: TheGateway,
+    owner: Owner,
     http: Request,
     page: Paging,
     status: Status | None = None,
@@ -36,25 +40,30 @@ def list_jobs(
     model: str | None = None,
     batch_id: str | None = None,
 ) -> Reply:
-    found, more = gateway.database.read(jobs.page, page, status=status, kind=kind, model=model, batch_id=batch_id)
+    found, more = gateway.database.read(
+        jobs.page, page, owner=owner, status=status, kind=kind, model=model, batch_id=batch_id
+    )
     return list_reply([with_full_urls(http, job).to_json() for job in found], more)
 
 
-@router.get("/{job_id}")
+@router.get("/jobs/{job_id}")
 async def get_job(
-    gateway: TheGateway, http: Request, job_id: str, wait: Annotated[float, Query(ge=0, le=3600)] = 0
+    gateway: TheGateway, owner: Owner, http: Request, job_id: str, wait: Annotated[float, Query(ge=0, le=3600)] = 0
 ) -> Reply:
-    job = await gateway.hub.wait_for_end(job_id, wait)
+    if wait:
+        gateway.hub.require_room()
+    job = await gateway.hub.wait_for_end(job_id, owner, wait)
     if job.status != "queued":
         return Reply(with_full_urls(http, job).to_json())
     return Reply(job.to_json(await run_in_threadpool(gateway.database.read, jobs.position, job)))
 
 
-@router.get("/{job_id}/events")
+@router.get("/jobs/{job_id}/events")
 async def job_events(
-    gateway: TheGateway, http: Request, job_id: str, last_event_id: Annotated[str | None, Header()] = None
+    gateway: TheGateway, owner: Owner, http: Request, job_id: str, last_event_id: Annotated[str | None, Header()] = None
 ) -> Response:
-    await gateway.hub.read_job(job_id)
+    await gateway.hub.read_job(job_id, owner)
+    gateway.hub.require_room()
     if last_event_id == DONE_ID:
         # This is how EventSource is told to stop reconnecting.
         return Response(status_code=204)
@@ -72,12 +81,17 @@ async def job_events(
     return event_stream(relay())
 
 
-@router.post("/{job_id}/cancel")
-def cancel_job(gateway: TheGateway, job_id: str) -> Reply:
-    return Reply(gateway.cancel(job_id).to_json())
+@router.post("/jobs/{job_id}/cancel")
+def cancel_job(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
+    return Reply(gateway.cancel(job_id, owner).to_json())
 
 
-@router.delete("/{job_id}")
-def delete_job(gateway: TheGateway, job_id: str) -> Reply:
-    gateway.delete(job_id)
+@router.delete("/jobs/{job_id}")
+def delete_job(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
+    gateway.delete(job_id, owner)
     return deleted_reply("job", job_id)
+
+
+@router.get("/webhooks/secret")
+def webhook_secret(gateway: TheGateway, owner: Owner) -> Reply:
+    return Reply({"secret": gateway.webhooks.secret(owner)})

@@ -10,7 +10,7 @@ from inferq_shared.errors import InferqError, not_found
 from inferq_shared.ids import line_job_id, new_id
 from inferq_shared.jobs import BATCH_PRIORITY, Json
 from inferq_shared.requests import Kind
-from inferq_shared.store import files, jobs, tables
+from inferq_shared.store import files, jobs, tables, webhooks
 from inferq_shared.store.paging import Page, read_page
 from inferq_shared.store.tables import batches, now
 
@@ -38,22 +38,24 @@ class Line:
     error: Json | None = None
 
 
-def create(connection: Connection, /, input_file_id: str, **values: Any) -> Batch:
-    if files.get(connection, input_file_id).purpose != "batch":
+def create(connection: Connection, /, input_file_id: str, owner: str, **values: Any) -> Batch:
+    if files.get(connection, input_file_id, owner).purpose != "batch":
         raise InferqError("The input must be a file uploaded with the purpose 'batch'.", param="input_file_id")
-    new = insert(batches).values(id=new_id("batch_"), status="validating", input_file_id=input_file_id, **values)
+    new = insert(batches).values(
+        id=new_id("batch_"), status="validating", input_file_id=input_file_id, owner=owner, **values
+    )
     return connection.execute(new.returning(batches)).one()
 
 
-def get(connection: Connection, batch_id: str) -> Batch:
+def get(connection: Connection, batch_id: str, owner: str | None) -> Batch:
     batch = connection.execute(select(batches).where(batches.c.id == batch_id)).first()
-    if batch is None:
+    if batch is None or owner not in (None, batch.owner):
         raise not_found("batch", batch_id)
     return batch
 
 
-def page(connection: Connection, page: Page) -> tuple[list[Batch], bool]:
-    return read_page(connection, select(batches), page)
+def page(connection: Connection, page: Page, owner: str) -> tuple[list[Batch], bool]:
+    return read_page(connection, select(batches).where(batches.c.owner == owner), page)
 
 
 def needing_file_work(connection: Connection) -> Sequence[Batch]:
@@ -68,7 +70,7 @@ def append_lines(connection: Connection, batch: Batch, start: int, lines: Sequen
     counts = update(batches).where(at_start).values(total=start + len(lines), failed=batches.c.failed + failed)
     if not connection.execute(counts).rowcount:
         return False
-    common = {"priority": BATCH_PRIORITY, "batch_id": batch.id}
+    common = {"priority": BATCH_PRIORITY, "batch_id": batch.id, "owner": batch.owner}
     numbered = {line_job_id(batch.id, index): line for index, line in enumerate(lines, start)}
     rows = [
         {
@@ -93,16 +95,21 @@ def append_lines(connection: Connection, batch: Batch, start: int, lines: Sequen
 def move(connection: Connection, /, batch_id: str, origin: str, status: str, **values: Any) -> bool:
     """Change the status, if it is still `origin`."""
     change = update(batches).where(batches.c.id == batch_id, batches.c.status == origin)
-    return bool(connection.execute(change.values({"status": status, f"{status}_at": now(), **values})).rowcount)
+    moved = connection.execute(
+        change.values({"status": status, f"{status}_at": now(), **values}).returning(batches)
+    ).first()
+    if moved and status in ENDED:
+        webhooks.owe(connection, moved.webhook_url, moved.owner, f"batch.{status}", batch_id)
+    return moved is not None
 
 
-def cancel(connection: Connection, batch_id: str) -> tuple[Batch, list[str]]:
+def cancel(connection: Connection, batch_id: str, owner: str) -> tuple[Batch, list[str]]:
     """Cancel the unfinished lines. Returns the batch and their job ids."""
-    status = get(connection, batch_id).status
+    status = get(connection, batch_id, owner).status
     job_ids = []
     if status in ("validating", "in_progress") and move(connection, batch_id, status, "cancelling"):
         job_ids = jobs.cancel_lines(connection, batch_id)
-    return get(connection, batch_id), job_ids
+    return get(connection, batch_id, owner), job_ids
 
 
 def close(connection: Connection, /, batch_id: str, origin: str, **file_ids: str | None) -> None:
@@ -112,9 +119,9 @@ def close(connection: Connection, /, batch_id: str, origin: str, **file_ids: str
         files.set_state(connection, file_id, "ready" if moved else "deleted")
 
 
-def remove(connection: Connection, batch_id: str) -> None:
+def remove(connection: Connection, batch_id: str, owner: str) -> None:
     """Delete an ended batch and its jobs. Its files stay."""
-    if get(connection, batch_id).status not in ENDED:
+    if get(connection, batch_id, owner).status not in ENDED:
         raise InferqError("This batch has not ended. Cancel it first.", "conflict")
     jobs.remove_where(connection, tables.jobs.c.batch_id == batch_id)
     connection.execute(delete(batches).where(batches.c.id == batch_id))

@@ -1,5 +1,6 @@
 """Connections, migrations, and one writer thread a process that commits concurrent writes together."""
 
+import re
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -12,6 +13,7 @@ from alembic.config import Config
 from alembic.util import CommandError
 from sqlalchemy import Connection, create_engine, event
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
+from sqlalchemy.exc import TimeoutError as PoolTimeout
 
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
@@ -21,17 +23,39 @@ P = ParamSpec("P")
 T = TypeVar("T")
 _Write = tuple[Callable[[Connection], Any], Future[Any]]
 
+_POSTGRESQL_OPTIONS: dict[str, Any] = {
+    "pool_pre_ping": True,
+    # Reads then cost no BEGIN and ROLLBACK. Writes begin their own transaction.
+    "isolation_level": "AUTOCOMMIT",
+    "connect_args": {
+        "connect_timeout": 3,
+        "tcp_user_timeout": 10_000,
+        "keepalives_idle": 10,
+        "keepalives_interval": 2,
+        # The server drops a writer that freezes while it holds the lock.
+        "options": "-c lock_timeout=5s -c idle_in_transaction_session_timeout=3s",
+    },
+}
+# Writes take turns on both databases, so that every change is as atomic on one as on the other, and none deadlocks.
+_BEGIN = {"sqlite": ["BEGIN IMMEDIATE"], "postgresql": ["BEGIN", "SELECT pg_advisory_xact_lock(1768842854)"]}
+
 
 class Database:
     def __init__(self, url: str) -> None:
+        # Hosting services hand out URLs with the shorter name.
+        url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
         self.engine = create_engine(
             url,
+            **(_POSTGRESQL_OPTIONS if url.startswith("postgresql") else {}),
             # Parameters hold prompts, which must not reach a log.
             hide_parameters=True,
             json_serializer=lambda value: jsontext.dump(value).decode(),
-            pool_size=16,
-            max_overflow=48,
+            pool_size=8,
+            max_overflow=8,
+            pool_timeout=5,
         )
+        if self.engine.dialect.name not in _BEGIN:
+            raise InferqError("The database must be SQLite or PostgreSQL.")
         if self.engine.dialect.name == "sqlite":
             event.listen(self.engine, "connect", _configure_sqlite)
         self._writes: SimpleQueue[_Write] = SimpleQueue()
@@ -41,8 +65,10 @@ class Database:
         try:
             with self.engine.connect() as connection:
                 return query(connection, *args, **kwargs)
-        except OperationalError as error:
-            raise _unavailable(error) from None
+        except Exception as error:
+            if _is_outage(error):
+                raise _unavailable(error) from None
+            raise
 
     def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Return once the change is on disk. It may be rolled back and run again, so it must touch only SQL."""
@@ -57,15 +83,14 @@ class Database:
     def _commit(self, writes: list[_Write]) -> None:
         try:
             with self.engine.begin() as connection:
-                if connection.dialect.name == "sqlite":
-                    # A transaction that began as a reader cannot wait for the write lock.
-                    connection.exec_driver_sql("BEGIN IMMEDIATE")
+                for statement in _BEGIN[connection.dialect.name]:
+                    connection.exec_driver_sql(statement)
                 results = [change(connection) for change, _ in writes]
-        except OperationalError as error:
-            for _, done in writes:
-                done.set_exception(_unavailable(error))
         except Exception as error:
-            if len(writes) == 1:
+            if _is_outage(error):
+                for _, done in writes:
+                    done.set_exception(_unavailable(error))
+            elif len(writes) == 1:
                 writes[0][1].set_exception(error)
             else:
                 for write in writes:
@@ -106,5 +131,10 @@ def _configure_sqlite(connection: Any, _: Any) -> None:
     connection.executescript("PRAGMA busy_timeout=5000; PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL;")
 
 
-def _unavailable(error: OperationalError) -> InferqError:
-    return InferqError(f"The database is unavailable: {error.orig}", "unavailable")
+def _is_outage(error: Exception) -> bool:
+    return isinstance(error, OperationalError | PoolTimeout) or getattr(error, "connection_invalidated", False)
+
+
+def _unavailable(error: Exception) -> InferqError:
+    reason = str(getattr(error, "orig", error)).partition("\n")[0]
+    return InferqError(f"The database is unavailable: {reason}", "unavailable")

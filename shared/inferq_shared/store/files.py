@@ -16,10 +16,10 @@ CHUNK_BYTES = 2**20
 _ABANDONED_AFTER_S = 24 * 3600
 
 
-def write(database: Database, filename: str, purpose: str, content: Iterable[bytes]) -> str:
+def write(database: Database, owner: str, filename: str, purpose: str, content: Iterable[bytes]) -> str:
     """Store a file, and return its id. It stays hidden until its state is set to ready."""
     file_id = new_id("file-")
-    new = insert(files).values(id=file_id, state="writing", filename=filename, purpose=purpose)
+    new = insert(files).values(id=file_id, state="writing", owner=owner, filename=filename, purpose=purpose)
     database.write(lambda connection: connection.execute(new).close())
     for number, data in enumerate(_in_chunks(content)):
         database.write(_append, file_id, number, data)
@@ -36,15 +36,15 @@ def read(database: Database, file_id: str) -> Iterator[bytes]:
         number += 1
 
 
-def get(connection: Connection, file_id: str) -> File:
+def get(connection: Connection, file_id: str, owner: str) -> File:
     file = connection.execute(select(files).where(files.c.id == file_id, files.c.state == "ready")).first()
-    if file is None:
+    if file is None or file.owner != owner:
         raise not_found("file", file_id)
     return file
 
 
-def page(connection: Connection, page: Page, purpose: str | None) -> tuple[list[File], bool]:
-    query = select(files).where(files.c.state == "ready")
+def page(connection: Connection, page: Page, owner: str, purpose: str | None) -> tuple[list[File], bool]:
+    query = select(files).where(files.c.state == "ready", files.c.owner == owner)
     return read_page(connection, query.where(files.c.purpose == purpose) if purpose else query, page)
 
 

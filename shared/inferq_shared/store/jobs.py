@@ -1,6 +1,5 @@
 """Reading jobs, and every change of a job's status."""
 
-from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
@@ -23,16 +22,22 @@ from sqlalchemy import (
 from inferq_shared.broker import model_queue
 from inferq_shared.errors import InferqError, not_found
 from inferq_shared.jobs import UNFINISHED, Job, Json, Outcome, Status
-from inferq_shared.store import outputs
+from inferq_shared.store import outputs, webhooks
 from inferq_shared.store.paging import Page, read_page
 from inferq_shared.store.tables import batches, event_logs, images, jobs, now, requests
+from inferq_shared.store.tallies import Tally
 
-# A job that takes its worker down with it must not do so for ever.
-MAX_LOST_LEASES = 5
+# A job fails once this many workers have died while it ran alone.
+MAX_CRASHES = 3
 
 _JOB_COLUMNS = [jobs.c[field.name] for field in fields(Job)]
 # A batch line goes back to being held; a single job keeps its model's queue.
-_REQUEUED = {"status": "queued", "lease_expires_at": None, "queue": case((jobs.c.batch_id.is_(None), jobs.c.queue))}
+_REQUEUED = {
+    "status": "queued",
+    "lease_expires_at": None,
+    "on_trial": False,
+    "queue": case((jobs.c.batch_id.is_(None), jobs.c.queue)),
+}
 
 # The statements that every job runs are built once: building one costs more than running it.
 _GET: Select[*tuple[Any, ...]] = select(*_JOB_COLUMNS).where(jobs.c.id == bindparam("job_id"))
@@ -58,11 +63,18 @@ class Idempotency:
     fingerprint: str
 
 
-def get(connection: Connection, job_id: str) -> Job:
+def get(connection: Connection, job_id: str, owner: str | None) -> Job:
+    """Another owner's job does not exist. An owner of None is inferq itself."""
     row = connection.execute(_GET, {"job_id": job_id}).first()
-    if row is None:
+    if row is None or owner not in (None, row.owner):
         raise not_found("job", job_id)
     return Job(*row)
+
+
+def count_unfinished(connection: Connection, owner: str) -> int:
+    return connection.execute(
+        select(func.count()).where(jobs.c.status.in_(UNFINISHED), jobs.c.owner == owner)
+    ).scalar_one()
 
 
 def position(connection: Connection, job: Job) -> int | None:
@@ -75,7 +87,14 @@ def position(connection: Connection, job: Job) -> int | None:
 
 
 def page(connection: Connection, /, page: Page, **filters: str | None) -> tuple[list[Job], bool]:
-    wanted = [jobs.c[name] == value for name, value in filters.items() if value is not None]
+    given = {name: value for name, value in filters.items() if value is not None}
+    # Only the most selective filter may use an index: SQLite, which keeps no statistics, would guess.
+    indexed = (
+        {"batch_id"}
+        if "batch_id" in given
+        else {"owner", next((n for n in ("status", "model", "kind") if n in given), "")}
+    )
+    wanted = [(jobs.c[name] if name in indexed else jobs.c[name] + "") == value for name, value in given.items()]
     rows, more = read_page(connection, select(*_JOB_COLUMNS).where(*wanted), page)
     return [Job(*row) for row in rows], more
 
@@ -98,12 +117,14 @@ def results_by_answer_key(
 def submit(connection: Connection, values: Json, request: Json, idempotency: Idempotency | None) -> tuple[Job, bool]:
     """Store a single job. Returns it and whether it is new: a known idempotency key gives the earlier job."""
     if idempotency:
-        query = select(jobs.c.id, jobs.c.fingerprint).where(jobs.c.idempotency_key == idempotency.key)
+        query = select(jobs.c.id, jobs.c.fingerprint).where(
+            jobs.c.idempotency_key == idempotency.key, jobs.c.owner == values["owner"]
+        )
         if earlier := connection.execute(query).first():
             if earlier.fingerprint != idempotency.fingerprint:
                 message = f"This Idempotency-Key was used for another request, which became {earlier.id}."
                 raise InferqError(message, "idempotency_conflict")
-            return get(connection, earlier.id), False
+            return get(connection, earlier.id, None), False
         values = {**values, "idempotency_key": idempotency.key, "fingerprint": idempotency.fingerprint}
     row = connection.execute(_INSERT, {**values, "status": "queued", "queue": model_queue(values["model"])}).one()
     connection.execute(insert(requests), {"job_id": row.id, "body": request})
@@ -124,10 +145,13 @@ def renew(connection: Connection, attempts: Collection[tuple[str, int]], lease_s
     return {(row.id, row.attempts) for row in connection.execute(renewal.returning(jobs.c.id, jobs.c.attempts))}
 
 
+def put_on_trial(connection: Connection, job: Job) -> None:
+    connection.execute(_UPDATE_IF_HELD.values(on_trial=True), {"job_id": job.id, "attempt": job.attempts})
+
+
 def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[str]:
     """Record the outcomes of attempts that still hold their job, and refuse the rest. Returns the jobs that ended."""
-    ended = []
-    counts: defaultdict[str | None, Counter[str]] = defaultdict(Counter)
+    ended, tally = [], Tally()
     for outcome in outcomes:
         job, result = outcome.job, outcome.result
         fence = {"job_id": job.id, "attempt": job.attempts}
@@ -135,23 +159,19 @@ def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[str]:
             connection.execute(_UPDATE_IF_HELD.values(_REQUEUED), fence)
             continue
         status = "succeeded" if result else "failed"
-        values = {
-            "result": result,
-            "error": outcome.error,
-            "tokens_per_second": outcome.tokens_per_second,
-            "answer_key": outcome.answer_key,
-        }
+        values = {name: getattr(outcome, name) for name in ("result", "error", "tokens_per_second", "answer_key")}
         if connection.execute(_FINISH, {**fence, **values, "status": status}).rowcount:
             ended.append(job.id)
             outputs.save(connection, outcome)
-            counts[job.batch_id].update({status: 1, **_token_counts(result)})
-    _count_in_batches(connection, counts)
+            webhooks.owe(connection, job.webhook_url, job.owner, f"job.{status}", job.id)
+            tally.add_outcome(outcome)
+    tally.save(connection)
     return ended
 
 
-def cancel(connection: Connection, job_id: str) -> Job:
-    _end(connection, jobs.c.id == job_id, "cancelled")
-    return get(connection, job_id)
+def cancel(connection: Connection, job_id: str, owner: str) -> Job:
+    _end(connection, (jobs.c.id == job_id) & (jobs.c.owner == owner), "cancelled")
+    return get(connection, job_id, owner)
 
 
 def cancel_lines(connection: Connection, batch_id: str) -> list[str]:
@@ -168,15 +188,20 @@ def has_expired_leases(connection: Connection) -> bool:
 
 def requeue_expired(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
     """Take jobs back from silent workers. Returns the id, queue and priority of those that will run again."""
-    error = InferqError(f"The worker died or went silent under this job {MAX_LOST_LEASES} times.", "worker_lost")
-    _end(connection, _lease_expired() & (jobs.c.lost_leases + 1 >= MAX_LOST_LEASES), "failed", error)
-    requeue = update(jobs).where(_lease_expired()).values({**_REQUEUED, "lost_leases": jobs.c.lost_leases + 1})
+    error = InferqError(f"The worker died or hung {MAX_CRASHES} times while it ran only this job.", "worker_lost")
+    crashes = jobs.c.crashes + case((jobs.c.on_trial, 1), else_=0)
+    _end(connection, _lease_expired() & (crashes >= MAX_CRASHES), "failed", error)
+    requeue = (
+        update(jobs)
+        .where(_lease_expired())
+        .values({**_REQUEUED, "lost_leases": jobs.c.lost_leases + 1, "crashes": crashes})
+    )
     return connection.execute(requeue.returning(jobs.c.id, jobs.c.queue, jobs.c.priority)).all()
 
 
-def remove(connection: Connection, job_id: str) -> Job:
+def remove(connection: Connection, job_id: str, owner: str) -> Job:
     """Delete a job in any state. A worker that holds it finds its lease gone."""
-    job = get(connection, job_id)
+    job = get(connection, job_id, owner)
     if job.batch_id:
         status = connection.scalar(select(batches.c.status).where(batches.c.id == job.batch_id))
         if status not in ("completed", "cancelled", "failed"):
@@ -201,27 +226,10 @@ def _end(
     """End unfinished jobs from outside their worker."""
     values = {"status": status, "error": error and error.to_json(), "finished_at": now(), "lease_expires_at": None}
     ending = update(jobs).where(which, jobs.c.finished_at.is_(None)).values(values)
-    rows = connection.execute(ending.returning(jobs.c.id, jobs.c.batch_id)).all()
-    lines = Counter(row.batch_id for row in rows)
-    _count_in_batches(connection, {batch_id: Counter({status: count}) for batch_id, count in lines.items()})
+    rows = connection.execute(ending.returning(*jobs.c["id", "model", "batch_id", "owner", "webhook_url"])).all()
+    tally = Tally()
+    for row in rows:
+        tally.add(row.model, row.batch_id, {status: 1, **({f"error:{error.code}": 1} if error else {})})
+        webhooks.owe(connection, row.webhook_url, row.owner, f"job.{status}", row.id)
+    tally.save(connection)
     return [row.id for row in rows]
-
-
-def _token_counts(result: Json | None) -> dict[str, int]:
-    if not result or "usage" not in result:
-        return {}
-    usage = result["usage"]
-    return {
-        "input_tokens": usage["prompt_tokens"],
-        "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
-        "output_tokens": usage["completion_tokens"],
-        "reasoning_tokens": usage["completion_tokens_details"]["reasoning_tokens"],
-    }
-
-
-def _count_in_batches(connection: Connection, counts: dict[str | None, Counter[str]]) -> None:
-    """A batch's counters move in the transaction that ends its lines, so the two always agree."""
-    for batch_id, added in counts.items():
-        if batch_id:
-            sums = {name: batches.c[name] + count for name, count in added.items()}
-            connection.execute(update(batches).where(batches.c.id == batch_id).values(sums))

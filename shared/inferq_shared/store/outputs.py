@@ -3,13 +3,14 @@
 from sqlalchemy import Connection, insert, select
 
 from inferq_shared.errors import not_found
+from inferq_shared.events import public
 from inferq_shared.jobs import Json, Outcome
 from inferq_shared.store.tables import event_logs, images
 
 
 def save(connection: Connection, outcome: Outcome) -> None:
-    if outcome.events:
-        connection.execute(insert(event_logs), {"job_id": outcome.job.id, "events": outcome.events})
+    if len(outcome.events) > 1:
+        connection.execute(insert(event_logs), {"job_id": outcome.job.id, "events": list(map(public, outcome.events))})
     for number, png in enumerate(outcome.images):
         connection.execute(insert(images), {"job_id": outcome.job.id, "number": number, "png": png})
 

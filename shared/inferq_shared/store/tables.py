@@ -31,7 +31,7 @@ class now(FunctionElement[float]):
 
 @compiles(now)
 def _standard_now(*_: Any, **__: Any) -> str:
-    return "extract(epoch from clock_timestamp())"
+    return "CAST(extract(epoch from statement_timestamp()) AS double precision)"
 
 
 @compiles(now, "sqlite")
@@ -43,6 +43,7 @@ jobs = Table(
     "jobs",
     schema,
     Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
     Column("kind", Text, nullable=False),
     Column("model", Text, nullable=False),
     Column("status", Text, nullable=False),
@@ -60,6 +61,9 @@ jobs = Table(
     # Rises with every claim, and so fences off the writes of earlier attempts.
     Column("attempts", Integer, nullable=False, default=0),
     Column("lost_leases", Integer, nullable=False, default=0),
+    # Whether this attempt runs alone, and how many that did have lost their worker.
+    Column("on_trial", Boolean, nullable=False, default=False),
+    Column("crashes", Integer, nullable=False, default=0),
     Column("lease_expires_at", Double),
     Column("created_at", Double, nullable=False, default=now()),
     Column("started_at", Double),
@@ -67,13 +71,16 @@ jobs = Table(
     Column("tokens_per_second", Double),
     # JSON, which can hold any string on any database.
     Column("custom_id", NullableJson),
+    Column("webhook_url", NullableJson),
     Column("metadata", NullableJson),
     Column("error", NullableJson),
     Column("result", NullableJson),
-    Index("jobs_by_idempotency_key", "idempotency_key", unique=True),
+    Index("jobs_by_idempotency_key", "idempotency_key", "owner", unique=True),
     Index("jobs_by_answer_key", "answer_key"),
-    Index("jobs_by_status", "status", "id"),
-    Index("jobs_by_model", "model", "id"),
+    Index("jobs_by_status", "status", "owner", "id"),
+    Index("jobs_by_owner", "owner", "id"),
+    Index("jobs_by_model", "owner", "model", "id"),
+    Index("jobs_by_kind", "owner", "kind", "id"),
     Index("jobs_by_batch", "batch_id", "id"),
     Index("jobs_by_queue", "status", "queue", "priority", "id"),
     Index("jobs_by_rank", "status", "queue", "batch_id", "model", "rank"),
@@ -107,6 +114,8 @@ batches = Table(
     schema,
     Column("id", Text, primary_key=True),
     Column("status", Text, nullable=False),
+    Column("owner", Text, nullable=False),
+    Column("webhook_url", NullableJson),
     Column("endpoint", Text, nullable=False),
     Column("completion_window", Text, nullable=False),
     Column("input_file_id", Text, nullable=False),
@@ -135,6 +144,7 @@ batches = Table(
     Column("metadata", NullableJson),
     Column("errors", NullableJson),
     Index("batches_by_status", "status"),
+    Index("batches_by_owner", "owner", "id"),
 )
 
 files = Table(
@@ -143,11 +153,12 @@ files = Table(
     Column("id", Text, primary_key=True),
     # writing, ready or deleted. Users see only ready files.
     Column("state", Text, nullable=False),
+    Column("owner", Text, nullable=False),
     Column("purpose", Text, nullable=False),
     Column("filename", JSON, nullable=False),
     Column("bytes", BigInteger, nullable=False, default=0),
     Column("created_at", Double, nullable=False, default=now()),
-    Index("files_by_state", "state", "id"),
+    Index("files_by_state", "state", "owner", "id"),
 )
 
 file_chunks = Table(
@@ -172,7 +183,7 @@ workers = Table(
     schema,
     Column("id", Text, primary_key=True),
     Column("model", Text, nullable=False),
-    # loading, ready, failed or stopped.
+    # loading, ready, draining, failed or stopped.
     Column("state", Text, nullable=False),
     # The batch lines that it should hold at once.
     Column("capacity", Integer, nullable=False),
@@ -180,4 +191,45 @@ workers = Table(
     Column("expires_at", Double, nullable=False),
     # What /v1/workers shows: host, pid, device, memory, the reason for a failed load.
     Column("details", JSON, nullable=False),
+)
+
+api_keys = Table(
+    "api_keys",
+    schema,
+    # The owner of the key's jobs, files and batches.
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("admin", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)
+
+webhooks = Table(
+    "webhooks",
+    schema,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("url", JSON, nullable=False),
+    Column("event", Text, nullable=False),
+    Column("subject_id", Text, nullable=False),
+    Column("tries", Integer, nullable=False, default=0),
+    Column("created_at", Double, nullable=False, default=now()),
+    Column("due_at", Double, nullable=False, default=now()),
+    Index("webhooks_by_due_at", "due_at"),
+)
+
+webhook_secrets = Table(
+    "webhook_secrets",
+    schema,
+    Column("owner", Text, primary_key=True),
+    Column("secret", Text, nullable=False),
+)
+
+counters = Table(
+    "counters",
+    schema,
+    Column("model", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("total", Double, nullable=False),
 )

@@ -16,6 +16,7 @@ from inferq_shared.settings import ModelSettings
 from inferq_worker.attempt import Attempt
 from inferq_worker.image.model import Drawing, ImageModel, Progress
 from inferq_worker.image.planner import Planner
+from inferq_worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -42,24 +43,28 @@ class ImageRunner:
         for attempt, drawing in prepared.items():
             self._waiting.put(_Waiting((attempt.job.priority, attempt.job.id), attempt, drawing))
 
-    def run_forever(self) -> None:
+    def run_forever(self, watchdog: Watchdog) -> None:
         while True:
             waiting = self._waiting.get()
             # A model that was lost while idle is not this job's failure, and its loading is not this job's time.
             self._model.revive()
             if not waiting.attempt.outcome.done():
                 try:
-                    self._draw(waiting.attempt, waiting.drawing)
+                    self._draw(waiting.attempt, waiting.drawing, watchdog)
                 except InferqError as error:
                     # The message may quote the library, and the library may quote the prompt.
                     log.warning("The engine failed on %s. The job's error says why.", waiting.attempt.job.id)
                     waiting.attempt.fail(error)
+                watchdog.rest()
                 self._model.revive()
 
-    def _draw(self, attempt: Attempt, drawing: Drawing) -> None:
+    def _draw(self, attempt: Attempt, drawing: Drawing, watchdog: Watchdog) -> None:
         started_at = time.monotonic()
+        watchdog.note_progress()
         with closing(self._model.draw(drawing)) as reports:
             for report in reports:
+                if report:
+                    watchdog.note_progress()
                 if isinstance(report, list):
                     _succeed(attempt, drawing, report)
                 elif isinstance(report, Progress) and not attempt.job.batch_id:

@@ -2,12 +2,15 @@
 
 import hashlib
 import time
+from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
 from inferq_shared import results
+from inferq_shared.constraints import content_rule
 from inferq_shared.errors import InferqError
+from inferq_shared.events import TOKENS_FIELD
 from inferq_shared.jobs import Job, Json
 from inferq_shared.outbound import Network
 from inferq_shared.requests import ChatRequest, CompletionRequest, TextRequest, parse_request
@@ -19,6 +22,7 @@ from inferq_worker.text.output import Output
 from inferq_worker.text.prompt import Prompt, PromptFormat
 from inferq_worker.text.sequence import Sequence
 from inferq_worker.text.stops import Stops
+from inferq_worker.text.template import ChatTemplate
 from inferq_worker.text.tool_calls import ToolCalls
 from inferq_worker.text.tool_formats import HERMES, TOOL_MARKERS
 
@@ -32,21 +36,38 @@ class Answers:
     # Each prompt's n sequences in turn.
     sequences: list[Sequence]
     n: int
-    # Equal for jobs that must have the same result. None if it is left to chance, or may not be reused.
-    key: str | None
-    _choices: dict[int, results.Choice] = field(default_factory=dict)
+    # Equal for jobs with the same owner, weights, prompt and parameters.
+    fingerprint: str
+    reusable: bool
+    _choices: defaultdict[int, results.Choice] = field(default_factory=lambda: defaultdict(results.Choice))
+    _reported: dict[int, int] = field(default_factory=dict)
+
+    @property
+    def key(self) -> str | None:
+        return self.fingerprint if self.reusable else None
 
     @property
     def running_s(self) -> float:
         now = time.monotonic()
-        return now - (self.sequences[0].started_at or now)
+        return now - next((sequence.started_at for sequence in self.sequences if sequence.started_at), now)
 
     def take_deltas(self, sequence: Sequence) -> list[Json]:
         deltas, sequence.deltas = sequence.deltas, []
-        choice = self._choices.setdefault(sequence.index, results.Choice())
         for delta in deltas:
-            choice.add(delta)
+            self._choices[sequence.index].add(delta)
+        if deltas:
+            deltas[-1][TOKENS_FIELD] = sequence.tokens[self._reported.get(sequence.index, sequence.prompt_tokens) :]
+            self._reported[sequence.index] = len(sequence.tokens)
         return deltas if len(self.sequences) == 1 else [{**delta, "index": sequence.index} for delta in deltas]
+
+    def resume(self, deltas: list[Json]) -> None:
+        """Go on from what an earlier attempt sent."""
+        for delta in deltas:
+            sequence = self.sequences[delta.get("index", 0)]
+            self._choices[sequence.index].add(delta)
+            sequence.impose(delta.get(TOKENS_FIELD, ()))
+            sequence.deltas.clear()
+            self._reported[sequence.index] = len(sequence.tokens)
 
     def result(self) -> Json:
         firsts = self.sequences[:: self.n]
@@ -69,7 +90,7 @@ class Planner:
         self._grammars = Grammars(model.vocabulary)
         template = self._format.template
         self._tool_format = (template and template.tool_format) or HERMES
-        self._template_reasons = bool(template and template.reasons)
+        self._reasons_unprompted = bool(template and template.reasons and not _opens_when_asked(template))
         self._think_controls = set(marker_tokens(model.vocabulary, (reasoning.OPEN, reasoning.CLOSE)).values())
         self._tool_controls = set(marker_tokens(model.vocabulary, TOOL_MARKERS).values())
         try:
@@ -81,7 +102,9 @@ class Planner:
         self._defaults = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"stop", "logprobs"}}
         # These end a turn, so they hold beside a request's own.
         self._turn_stops = defaults.stop
-        self._identity = repr((version("inferq"), model.weights_id, model.engine.context_tokens, settings))
+        numerics = (settings.engine, settings.dtype, settings.load_in_4bit, settings.strategy)
+        parsing = (self._turn_stops, self._tool_format, self._reasons_unprompted)
+        self._identity = repr((version("inferq"), model.weights_id, model.engine.context_tokens, numerics, parsing))
 
     def plan(self, job: Job, body: Json) -> Answers:
         request = parse_request(job.kind, body)
@@ -94,7 +117,9 @@ class Planner:
         prompts = self._format.prompts(request)
         repeated = (prompt for prompt in prompts for _ in range(request.n))
         sequences = [self._sequence(job, request, prompt, index) for index, prompt in enumerate(repeated)]
-        return Answers(job, sequences, request.n, self._key(request, prompts))
+        deterministic = not request.temperature or request.seed is not None
+        reusable = request.cache and deterministic and bool(self._model.weights_id)
+        return Answers(job, sequences, request.n, self._fingerprint(job, request, prompts), reusable)
 
     def _sequence(self, job: Job, request: TextRequest, prompt: Prompt, index: int) -> Sequence:
         vocabulary = self._model.vocabulary
@@ -102,7 +127,7 @@ class Planner:
         thinking = self._thinking(prompt) if chat else "no"
         lark = to_lark(request, self._tool_format, thinking, padded=bool(chat) and vocabulary.pads_first_word)
         stops = [Stops(request.stop, request.stop_count)] if request.stop else []
-        if chat and self._turn_stops and not lark:
+        if chat and self._turn_stops and not (chat.must_call or content_rule(chat)):
             stops.insert(0, Stops(self._turn_stops))
         names = [function.name for function in chat.callable_functions] if chat else []
         output = Output(
@@ -121,6 +146,7 @@ class Planner:
             prompt.tokens,
             job.priority,
             index=index,
+            owner=job.owner,
             tiles=prompt.tiles,
             output=output,
             grammar=self._grammars.start(lark) if lark else None,
@@ -130,10 +156,18 @@ class Planner:
     def _thinking(self, prompt: Prompt) -> Thinking:
         if reasoning.opened_by(prompt.ending):
             return "opened"
-        return "maybe" if self._template_reasons and not prompt.ending.rstrip().endswith(reasoning.CLOSE) else "no"
+        return "maybe" if self._reasons_unprompted and not prompt.ending.rstrip().endswith(reasoning.CLOSE) else "no"
 
-    def _key(self, request: TextRequest, prompts: list[Prompt]) -> str | None:
-        if not request.cache or not self._model.weights_id or (request.temperature and request.seed is None):
-            return None
-        facts = (self._identity, request.model_dump_json(exclude=_NOT_IN_KEY), [prompt.tokens for prompt in prompts])
+    def _fingerprint(self, job: Job, request: TextRequest, prompts: list[Prompt]) -> str:
+        facts = (job.owner, self._identity, request.model_dump_json(exclude=_NOT_IN_KEY), [p.tokens for p in prompts])
         return hashlib.sha256(repr(facts).encode()).hexdigest()
+
+
+def _opens_when_asked(template: ChatTemplate) -> bool:
+    """Such a template's model reasons only after the prompt has opened the tag."""
+    try:
+        return reasoning.opened_by(
+            template.render([{"role": "user", "content": "a"}], options={"enable_thinking": True})
+        )
+    except InferqError:
+        return False

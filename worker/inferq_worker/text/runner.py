@@ -13,6 +13,7 @@ from inferq_worker.engines.base import TextModel
 from inferq_worker.text.answers import Answers, Planner
 from inferq_worker.text.scheduler import Scheduler
 from inferq_worker.text.sequence import Sequence
+from inferq_worker.watchdog import Watchdog
 
 
 class TextRunner:
@@ -37,19 +38,28 @@ class TextRunner:
     def submit(self, prepared: dict[Attempt, Answers]) -> None:
         self._inbox.put(prepared)
 
-    def run_forever(self) -> None:
+    def run_forever(self, watchdog: Watchdog) -> None:
         while True:
             while not self._inbox.empty() or not self._scheduler.busy:
+                if self._inbox.empty():
+                    watchdog.rest()
                 for attempt, answers in self._inbox.get().items():
-                    self._answers[attempt] = answers
-                    for sequence in answers.sequences:
-                        self._attempts[sequence] = attempt
-                        self._scheduler.add(sequence)
+                    self._add(attempt, answers)
+            watchdog.note_progress()
             for attempt, answers in list(self._answers.items()):
                 attempt.fail_if_overdue(answers.running_s)
                 if attempt.outcome.done():
                     self._drop(attempt)
             self._report(self._scheduler.step())
+
+    def _add(self, attempt: Attempt, answers: Answers) -> None:
+        self._answers[attempt] = answers
+        for sequence in answers.sequences:
+            self._attempts[sequence] = attempt
+            if not sequence.ended:
+                self._scheduler.add(sequence)
+        # An earlier attempt may have said it all.
+        self._settle_if_over(attempt)
 
     def _report(self, changed: list[Sequence]) -> None:
         fragments: list[Fragment] = []
@@ -61,14 +71,17 @@ class TextRunner:
                 fragments += map(attempt.record, deltas)
         self._publish(News(fragments))
         for attempt in dict.fromkeys(self._attempts[sequence] for sequence in changed if sequence.ended):
-            answers = self._answers[attempt]
-            if error := next((sequence.error for sequence in answers.sequences if sequence.error), None):
-                attempt.fail(error)
-            elif all(sequence.ended for sequence in answers.sequences):
-                result = answers.result()
-                attempt.succeed(result, round(result["usage"]["completion_tokens"] / answers.running_s, 1))
-            if attempt.outcome.done():
-                self._drop(attempt)
+            self._settle_if_over(attempt)
+
+    def _settle_if_over(self, attempt: Attempt) -> None:
+        answers = self._answers[attempt]
+        if error := next((sequence.error for sequence in answers.sequences if sequence.error), None):
+            attempt.fail(error)
+        elif all(sequence.ended for sequence in answers.sequences):
+            result, seconds = answers.result(), answers.running_s
+            attempt.succeed(result, round(result["usage"]["completion_tokens"] / seconds, 1) if seconds else None)
+        if attempt.outcome.done():
+            self._drop(attempt)
 
     def _drop(self, attempt: Attempt) -> None:
         for sequence in self._answers.pop(attempt).sequences:

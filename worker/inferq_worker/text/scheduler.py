@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import NamedTuple, cast
 
 from inferq_shared.errors import InferqError, describe
+from inferq_shared.process import log_failure
 from inferq_worker.engines.base import Engine, Feed, Logits
 from inferq_worker.text.sequence import Sequence
 from inferq_worker.text.slots import Slots
@@ -93,7 +94,7 @@ class Scheduler:
         coming = []
         longest = 0
         # The last token is always computed, for its logits.
-        for slot, length in self._slots.matches(sequence.tokens[:-1]):
+        for slot, length in self._slots.matches(sequence.owner, sequence.tokens[:-1]):
             holder = self._running.get(slot)
             computed = holder.computed if holder else self._slots.length(slot)
             longest = max(longest, length)
@@ -121,7 +122,7 @@ class Scheduler:
         return True
 
     def _start(self, sequence: Sequence, prefix: Prefix) -> None:
-        sequence.slot = self._slots.take(sequence.tokens, keep=prefix.slot)
+        sequence.slot = self._slots.take(sequence.owner, sequence.tokens, keep=prefix.slot)
         sequence.started_at = sequence.started_at or time.monotonic()
         self._running[sequence.slot] = sequence
         if self._is_computed(prefix):
@@ -187,10 +188,13 @@ class Scheduler:
                     sequence.advance(next(rows))
                 except InferqError as error:
                     sequence.error = error
+                except Exception as error:
+                    log_failure(log, "Sampling failed", error)
+                    sequence.error = InferqError(f"Sampling failed: {describe(error)}", "engine_error")
         return changed
 
     def _blame(self, sequence: Sequence, error: Exception) -> Sequence:
-        log.error("The engine failed", exc_info=error)
+        log_failure(log, "The engine failed", error)
         # An engine that cannot compute even one token is itself broken, as after a CUDA fault, and would fail
         # every job in the queue. That error is left to end the worker, and the jobs run on the next one.
         self._engine.feed([Feed(sequence.slot, 0, [0], logits=1)])

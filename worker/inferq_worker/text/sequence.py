@@ -1,11 +1,11 @@
 """One answer's tokens on their way through the scheduler."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 import numpy as np
 
 from inferq_shared.errors import InferqError
-from inferq_shared.jobs import Json
+from inferq_shared.jobs import DEFAULT_OWNER, Json
 from inferq_shared.requests import ChatRequest, TextRequest
 from inferq_worker.engines.base import Logits, TextModel
 from inferq_worker.text.grammar import Grammar
@@ -14,6 +14,8 @@ from inferq_worker.text.output import Output
 from inferq_worker.text.penalties import Penalties
 from inferq_worker.text.sampler import Sampler
 from inferq_worker.vision.picture import Tile
+
+_ONE_CANDIDATE = np.zeros(1, np.float32)
 
 
 class Sequence:
@@ -25,12 +27,14 @@ class Sequence:
         priority: int = 0,
         *,
         index: int = 0,
+        owner: str = DEFAULT_OWNER,
         tiles: dict[int, Tile] | None = None,
         output: Output | None = None,
         grammar: Grammar | None = None,
         spoken_controls: Collection[int] = (),
     ) -> None:
         self.priority = priority
+        self.owner = owner
         # Its place among the job's choices.
         self.index = index
         # The prompt, then the answer so far.
@@ -86,9 +90,15 @@ class Sequence:
         self._append(token, self._logprobs.of(token, logits) if self._logprobs else None)
         # A forced token has no logits to report.
         if self._grammar and not self._logprobs and not self.ended:
-            for token in self._grammar.forced():
-                if not self.ended:
-                    self._append(token)
+            self.impose(self._grammar.forced())
+
+    def impose(self, tokens: Iterable[int]) -> None:
+        """Add tokens that need no logits."""
+        for token in tokens:
+            if not self.ended:
+                # Every token takes one random number, so that a seed's answer can be resumed at any point.
+                self._sampler.pick(_ONE_CANDIDATE)
+                self._append(token)
 
     def _append(self, token: int, logprobs: Json | None = None) -> None:
         self.tokens.append(token)

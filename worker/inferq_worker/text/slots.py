@@ -14,22 +14,25 @@ class Slots:
         self._empty = list(reversed(range(engine.slots)))
         # What a slot holds or, while its prompt is being read, is going to hold.
         self._tokens: dict[int, NDArray[np.int64]] = {}
+        # Owners share no prefix: cached_tokens would tell one what another has asked.
+        self._owners: dict[int, str] = {}
         # Slots with no job, least recently used first.
         self._cached: dict[int, None] = {}
 
-    def matches(self, tokens: list[int]) -> Iterator[tuple[int, int]]:
-        """Each slot, in the order taken, with the length of the prefix that it has in common with `tokens`."""
+    def matches(self, owner: str, tokens: list[int]) -> Iterator[tuple[int, int]]:
+        """Each of the owner's slots, in the order taken, with the length of its common prefix with `tokens`."""
         wanted = np.array(tokens, np.int64)
         for slot, held in self._tokens.items():
-            if length := min(len(held), len(wanted)):
+            if self._owners[slot] == owner and (length := min(len(held), len(wanted))):
                 same = held[:length] == wanted[:length]
                 first_difference = int(same.argmin())
                 yield slot, length if same[first_difference] else first_difference
 
-    def take(self, tokens: list[int], keep: int | None) -> int:
+    def take(self, owner: str, tokens: list[int], keep: int | None) -> int:
         if not self._empty:
             self.evict(keep)
         slot = self._empty.pop()
+        self._owners[slot] = owner
         self._tokens[slot] = np.array(tokens, np.int64)
         return slot
 
@@ -46,7 +49,7 @@ class Slots:
 
     def snapshot(self, slot: int, tokens: list[int]) -> None:
         """Cache a copy of a slot that holds exactly these tokens."""
-        copy = self.take(tokens, keep=None)
+        copy = self.take(self._owners[slot], tokens, keep=None)
         self.cache(copy, tokens[: self._engine.share(slot, copy, len(tokens))])
 
     def touch(self, slot: int) -> None:

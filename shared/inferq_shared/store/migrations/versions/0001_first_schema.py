@@ -9,9 +9,21 @@ down_revision = None
 
 def upgrade() -> None:
     op.create_table(
+        "api_keys",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("digest", sa.Text(), nullable=False),
+        sa.Column("admin", sa.Boolean(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("revoked_at", sa.Double(), nullable=True),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_table(
         "batches",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("webhook_url", sa.JSON(), nullable=True),
         sa.Column("endpoint", sa.Text(), nullable=False),
         sa.Column("completion_window", sa.Text(), nullable=False),
         sa.Column("input_file_id", sa.Text(), nullable=False),
@@ -37,7 +49,15 @@ def upgrade() -> None:
         sa.Column("errors", sa.JSON(), nullable=True),
         sa.PrimaryKeyConstraint("id"),
     )
+    op.create_index("batches_by_owner", "batches", ["owner", "id"])
     op.create_index("batches_by_status", "batches", ["status"])
+    op.create_table(
+        "counters",
+        sa.Column("model", sa.Text(), nullable=False),
+        sa.Column("name", sa.Text(), nullable=False),
+        sa.Column("total", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("model", "name"),
+    )
     op.create_table(
         "event_logs",
         sa.Column("job_id", sa.Text(), nullable=False),
@@ -55,13 +75,14 @@ def upgrade() -> None:
         "files",
         sa.Column("id", sa.Text(), nullable=False),
         sa.Column("state", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("purpose", sa.Text(), nullable=False),
         sa.Column("filename", sa.JSON(), nullable=False),
         sa.Column("bytes", sa.BigInteger(), nullable=False),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.PrimaryKeyConstraint("id"),
     )
-    op.create_index("files_by_state", "files", ["state", "id"])
+    op.create_index("files_by_state", "files", ["state", "owner", "id"])
     op.create_table(
         "images",
         sa.Column("job_id", sa.Text(), nullable=False),
@@ -72,6 +93,7 @@ def upgrade() -> None:
     op.create_table(
         "jobs",
         sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
         sa.Column("kind", sa.Text(), nullable=False),
         sa.Column("model", sa.Text(), nullable=False),
         sa.Column("status", sa.Text(), nullable=False),
@@ -85,12 +107,15 @@ def upgrade() -> None:
         sa.Column("queue", sa.Text(), nullable=True),
         sa.Column("attempts", sa.Integer(), nullable=False),
         sa.Column("lost_leases", sa.Integer(), nullable=False),
+        sa.Column("on_trial", sa.Boolean(), nullable=False),
+        sa.Column("crashes", sa.Integer(), nullable=False),
         sa.Column("lease_expires_at", sa.Double(), nullable=True),
         sa.Column("created_at", sa.Double(), nullable=False),
         sa.Column("started_at", sa.Double(), nullable=True),
         sa.Column("finished_at", sa.Double(), nullable=True),
         sa.Column("tokens_per_second", sa.Double(), nullable=True),
         sa.Column("custom_id", sa.JSON(), nullable=True),
+        sa.Column("webhook_url", sa.JSON(), nullable=True),
         sa.Column("metadata", sa.JSON(), nullable=True),
         sa.Column("error", sa.JSON(), nullable=True),
         sa.Column("result", sa.JSON(), nullable=True),
@@ -98,11 +123,13 @@ def upgrade() -> None:
     )
     op.create_index("jobs_by_answer_key", "jobs", ["answer_key"])
     op.create_index("jobs_by_batch", "jobs", ["batch_id", "id"])
-    op.create_index("jobs_by_idempotency_key", "jobs", ["idempotency_key"], unique=True)
-    op.create_index("jobs_by_model", "jobs", ["model", "id"])
+    op.create_index("jobs_by_idempotency_key", "jobs", ["idempotency_key", "owner"], unique=True)
+    op.create_index("jobs_by_kind", "jobs", ["owner", "kind", "id"])
+    op.create_index("jobs_by_model", "jobs", ["owner", "model", "id"])
+    op.create_index("jobs_by_owner", "jobs", ["owner", "id"])
     op.create_index("jobs_by_queue", "jobs", ["status", "queue", "priority", "id"])
     op.create_index("jobs_by_rank", "jobs", ["status", "queue", "batch_id", "model", "rank"])
-    op.create_index("jobs_by_status", "jobs", ["status", "id"])
+    op.create_index("jobs_by_status", "jobs", ["status", "owner", "id"])
     op.create_table(
         "model_orders",
         sa.Column("model", sa.Text(), nullable=False),
@@ -116,6 +143,25 @@ def upgrade() -> None:
         sa.Column("body", sa.JSON(), nullable=False),
         sa.PrimaryKeyConstraint("job_id"),
     )
+    op.create_table(
+        "webhook_secrets",
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("secret", sa.Text(), nullable=False),
+        sa.PrimaryKeyConstraint("owner"),
+    )
+    op.create_table(
+        "webhooks",
+        sa.Column("id", sa.Text(), nullable=False),
+        sa.Column("owner", sa.Text(), nullable=False),
+        sa.Column("url", sa.JSON(), nullable=False),
+        sa.Column("event", sa.Text(), nullable=False),
+        sa.Column("subject_id", sa.Text(), nullable=False),
+        sa.Column("tries", sa.Integer(), nullable=False),
+        sa.Column("created_at", sa.Double(), nullable=False),
+        sa.Column("due_at", sa.Double(), nullable=False),
+        sa.PrimaryKeyConstraint("id"),
+    )
+    op.create_index("webhooks_by_due_at", "webhooks", ["due_at"])
     op.create_table(
         "workers",
         sa.Column("id", sa.Text(), nullable=False),

@@ -1,0 +1,80 @@
+"""Running totals for batches and for metrics. They move in the transaction that ends a job, so they always agree."""
+
+import bisect
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, bindparam, func, select, text, update
+
+from inferq_shared.jobs import UNFINISHED, Outcome
+from inferq_shared.store.tables import batches, counters, jobs, now
+
+FIRST_TOKEN_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, float("inf"))
+TOKEN_KINDS = ("input", "cached", "output", "reasoning")
+
+_BATCH_TOTALS = ("succeeded", "failed", "cancelled", *(f"{kind}_tokens" for kind in TOKEN_KINDS))
+_ADD_TO_BATCH = (
+    update(batches)
+    .where(batches.c.id == bindparam("batch_id"))
+    .values({name: batches.c[name] + bindparam(f"more_{name}") for name in _BATCH_TOTALS})
+)
+# SQLite and PostgreSQL spell this alike, but SQLAlchemy has no one construct for it.
+_ADD_TO_COUNTER = text(
+    "INSERT INTO counters (model, name, total) VALUES (:model, :name, :more) "
+    "ON CONFLICT (model, name) DO UPDATE SET total = counters.total + excluded.total"
+)
+
+
+class Tally:
+    def __init__(self) -> None:
+        self._by_batch: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._by_model: defaultdict[tuple[str, str], float] = defaultdict(float)
+
+    def add(self, model: str, batch_id: str | None, amounts: dict[str, Any]) -> None:
+        if batch_id:
+            self._by_batch[batch_id].update(amounts)
+        for name, amount in amounts.items():
+            self._by_model[model, name] += amount
+
+    def add_outcome(self, outcome: Outcome) -> None:
+        result = outcome.result or {}
+        amounts: dict[str, Any] = {"succeeded": 1} if result else {"failed": 1}
+        if outcome.error:
+            amounts[f"error:{outcome.error['code']}"] = 1
+        if usage := result.get("usage"):
+            amounts |= {
+                "input_tokens": usage["prompt_tokens"],
+                "cached_tokens": usage["prompt_tokens_details"]["cached_tokens"],
+                "output_tokens": usage["completion_tokens"],
+                "reasoning_tokens": usage["completion_tokens_details"]["reasoning_tokens"],
+                "reused": int(result.get("cached", False)),
+            }
+        if outcome.tokens_per_second:
+            amounts |= {"rate_sum": outcome.tokens_per_second, "rate_count": 1}
+        if (seconds := outcome.first_token_s) is not None:
+            amounts |= {
+                f"first_token:{bisect.bisect_left(FIRST_TOKEN_BUCKETS_S, seconds)}": 1,
+                "first_token_sum": seconds,
+            }
+        self.add(outcome.job.model, outcome.job.batch_id, amounts)
+
+    def save(self, connection: Connection) -> None:
+        for batch_id, amounts in self._by_batch.items():
+            connection.execute(
+                _ADD_TO_BATCH, {"batch_id": batch_id, **{f"more_{n}": amounts[n] for n in _BATCH_TOTALS}}
+            )
+        if rows := [
+            {"model": model, "name": name, "more": more} for (model, name), more in self._by_model.items() if more
+        ]:
+            connection.execute(_ADD_TO_COUNTER, rows)
+
+
+def totals(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
+    return connection.execute(select(counters)).all()
+
+
+def depths(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
+    """For each model and unfinished status: the number of jobs, and the age of the oldest."""
+    summary = select(jobs.c.model, jobs.c.status, func.count(), now() - func.min(jobs.c.created_at))
+    return connection.execute(summary.where(jobs.c.status.in_(UNFINISHED)).group_by(jobs.c.model, jobs.c.status)).all()

@@ -1,0 +1,80 @@
+"""Redis and PostgreSQL servers that a test owns, and can break."""
+
+import itertools
+import os
+import shutil
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import psycopg
+from redis import RedisError
+
+from harness import free_port, until
+from inferq.up import _redis_command
+from inferq_shared.broker import connect_redis
+
+# Debian keeps the server's programs off the PATH.
+INITDB = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
+
+
+class RedisServer:
+    def __init__(self, folder):
+        self.port = free_port()
+        self.url = f"redis://127.0.0.1:{self.port}/3"
+        self.command = [*_redis_command(folder), "--unixsocket", "", "--bind", "127.0.0.1", "--port", str(self.port)]
+        self.client = connect_redis(self.url)
+
+    def start(self):
+        self.process = subprocess.Popen(self.command)
+        until(self._answers)
+        return self
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def _answers(self):
+        with suppress(RedisError):
+            return self.client.ping()
+        return False
+
+
+class Postgres:
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="inferq-postgres-"))
+        self.port = free_port()
+        self._names = itertools.count()
+        # PostgreSQL will not run as root.
+        self._user = "postgres" if os.geteuid() == 0 else None
+        if self._user:
+            shutil.chown(self.folder, self._user)
+        self._run("initdb", "--username=inferq", "--auth=trust", "--encoding=UTF8", "--no-sync")
+
+    def start(self):
+        options = f"-h 127.0.0.1 -p {self.port} -k {self.folder}"
+        self._run("pg_ctl", "start", "--wait", "--log", self.folder / "log", "--options", options)
+        return self
+
+    def crash(self):
+        self._run("pg_ctl", "stop", "--wait", "--mode=immediate")
+
+    def processes(self):
+        main = psutil.Process(int((self.folder / "data/postmaster.pid").read_text().split()[0]))
+        return [main, *main.children()]
+
+    def remove(self):
+        self.crash()
+        shutil.rmtree(self.folder)
+
+    def new_database(self):
+        name, server = f"test{next(self._names)}", f"postgresql://inferq@127.0.0.1:{self.port}"
+        with psycopg.connect(f"{server}/postgres", autocommit=True) as connection:
+            connection.execute(f"CREATE DATABASE {name}")
+        return f"{server}/{name}"
+
+    def _run(self, program, *arguments):
+        command = [Path(INITDB).with_name(program), "-D", self.folder / "data", *arguments]
+        subprocess.run(command, user=self._user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)

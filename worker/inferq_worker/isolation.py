@@ -1,0 +1,43 @@
+"""Runs a job alone when workers keep dying under it, so that a crash can be laid at one job's door."""
+
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+from inferq_worker.attempt import Attempt
+
+
+class Isolation:
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._together: set[Attempt] = set()
+        self._one_at_a_time = threading.Lock()
+        self._clearing = False
+
+    def join(self, attempts: Iterable[Attempt]) -> None:
+        """Wait until these may run beside others."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self._clearing)
+            for attempt in attempts:
+                self._together.add(attempt)
+                attempt.outcome.add_done_callback(partial(self._leave, attempt))
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._one_at_a_time:
+            with self._changed:
+                self._clearing = True
+                self._changed.wait_for(lambda: not self._together)
+            try:
+                yield
+            finally:
+                with self._changed:
+                    self._clearing = False
+                    self._changed.notify_all()
+
+    def _leave(self, attempt: Attempt, _: object) -> None:
+        with self._changed:
+            self._together.discard(attempt)
+            if self._clearing:
+                self._changed.notify_all()
