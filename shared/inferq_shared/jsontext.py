@@ -6,6 +6,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from inferq_shared.errors import InferqError
+from inferq_shared.limits import MAX_JSON_DEPTH
 
 # JSON allows these unescaped, but many clients split lines on them.
 _LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\u2028\u2029"}
@@ -24,12 +25,17 @@ def parse(data: bytes) -> Any:
 
 def require_storable(value: Any) -> None:
     """Refuse what `parse` lets through but could not be written out again."""
+    level = [value]
+    for _ in range(MAX_JSON_DEPTH):
+        groups = (item.values() if isinstance(item, dict) else item for item in level if isinstance(item, dict | list))
+        if not (level := [item for group in groups for item in group if isinstance(item, (dict, list))]):
+            break
+    else:
+        raise InferqError(f"The JSON is nested too deeply: the limit is {MAX_JSON_DEPTH} levels.")
     try:
         to_json(value)
-    except PydanticSerializationError as error:
-        if "surrogate" in str(error):
-            raise InferqError("The text contains a lone surrogate: half of a character, such as \\ud83d.") from None
-        raise InferqError("The JSON is nested too deeply.") from None
+    except PydanticSerializationError:
+        raise InferqError("The text contains a lone surrogate: half of a character, such as \\ud83d.") from None
 
 
 def dump(value: Any) -> bytes:

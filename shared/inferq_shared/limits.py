@@ -14,3 +14,17 @@ MAX_CHOICES = 128
 
 def too_large(what: str, limit_bytes: int) -> InferqError:
     return InferqError(f"The {what} is larger than {limit_bytes // 2**20} MB.", "too_large")
+
+
+MAX_JSON_DEPTH = 100
+MAX_MESSAGES = 10_000
+# Content parts, or tool calls, in one message.
+MAX_PARTS = 1024
+# Compiling takes more than linear time, and matching runs on the engine's thread.
+MAX_SCHEMA_CHARS = 64 * 2**10
+MAX_REGEX_CHARS = 8 * 2**10
+# All of a request's schemas and choices together.
+MAX_GRAMMAR_CHARS = 256 * 2**10
+# The depths of a schema's distinct references, added up. llguidance follows a chain of references by recursion,
+# and overflows an 8 MB stack at about twice this.
+MAX_REFERENCE_DEPTH = 1024

@@ -2,9 +2,10 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from inferq_shared.body import Body
+from inferq_shared.limits import MAX_PARTS
 
 
 class TextPart(Body):
@@ -60,10 +61,10 @@ class Message(Body):
     ignored = frozenset({"annotations", "parsed", "refusal"})
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: list[Part] = []
+    content: list[Part] = Field([], max_length=MAX_PARTS, fail_fast=True)
     name: str | None = None
-    reasoning_content: str | None = None
-    tool_calls: list[ToolCall] = []
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
+    tool_calls: list[ToolCall] = Field([], max_length=MAX_PARTS, fail_fast=True)
     tool_call_id: str | None = None
 
     @field_validator("content", mode="before", json_schema_input_type=str | list[Part])

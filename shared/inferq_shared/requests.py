@@ -3,11 +3,12 @@
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AliasChoices, BeforeValidator, Field, ValidationError, field_validator, model_validator
+from pydantic_core import from_json
 
 from inferq_shared.body import Body
 from inferq_shared.errors import InferqError
 from inferq_shared.image_request import ImageRequest
-from inferq_shared.limits import MAX_CHOICES, MAX_IMAGES
+from inferq_shared.limits import MAX_CHOICES, MAX_IMAGES, MAX_MESSAGES
 from inferq_shared.messages import Function, ImagePart, Message, NamedToolChoice, Tool
 
 Kind = Literal["chat", "vision", "completion", "image"]
@@ -20,6 +21,13 @@ ENDPOINT_KINDS: dict[str, Kind] = {
 THINKING_SUFFIX = ":thinking"
 
 Schema = dict[str, Any]
+# vLLM also takes a schema as JSON text.
+SchemaOrText = Annotated[
+    Schema,
+    BeforeValidator(
+        lambda given: from_json(given) if isinstance(given, str) else given, json_schema_input_type=str | Schema
+    ),
+]
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1024)]],
     Field(max_length=64),
@@ -53,7 +61,7 @@ class ResponseFormat(Body):
 
 
 class StructuredOutputs(Body):
-    definition: Schema | None = Field(None, alias="json")
+    definition: SchemaOrText | None = Field(None, alias="json")
     regex: str | None = None
     choice: list[str] | None = Field(None, min_length=1)
 
@@ -74,14 +82,22 @@ class TextRequest(Body):
         }
     )
     neutral: ClassVar = {
+        "add_generation_prompt": [True],
         "best_of": [1],
+        "continue_final_message": [False],
         "echo": [False],
+        "include_stop_str_in_output": [False],
         "max_tokens": [-1],
+        "min_tokens": [0],
+        "mirostat": [0],
         "modalities": [["text"]],
         "n_predict": [-1],
         "response_format": [{"type": "text"}],
         "seed": [-1],
+        "stop_token_ids": [[]],
         "suffix": [""],
+        "typical_p": [1],
+        "use_beam_search": [False],
         "verbosity": ["medium"],
     }
 
@@ -113,7 +129,7 @@ class TextRequest(Body):
 
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs = StructuredOutputs()
-    guided_json: Schema | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
+    guided_json: SchemaOrText | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
     guided_regex: str | None = None
     guided_choice: list[str] | None = Field(None, min_length=1)
 
@@ -128,7 +144,7 @@ class TextRequest(Body):
 
 
 class ChatRequest(TextRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
@@ -146,11 +162,10 @@ class ChatRequest(TextRequest):
             raise ValueError("tool_choice asks for a call to a function that is not in tools")
         if len(self.images) > MAX_IMAGES:
             raise ValueError(f"messages hold more than {MAX_IMAGES} images")
+        # One field holds the limit, so that a model's default under either name yields to a request's under the other.
+        if self.max_completion_tokens:
+            self.max_tokens = self.max_completion_tokens
         return self
-
-    @property
-    def token_limit(self) -> int | None:
-        return self.max_completion_tokens or self.max_tokens
 
     @property
     def alternatives(self) -> int | None:
@@ -173,7 +188,7 @@ class ChatRequest(TextRequest):
 
 
 class CompletionRequest(TextRequest):
-    prompt: list[str | list[int]] = Field(min_length=1)
+    prompt: list[str | Annotated[list[int], Field(fail_fast=True)]] = Field(min_length=1, fail_fast=True)
     logprobs: int | None = Field(None, ge=0, le=20)
 
     @field_validator("prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]])
