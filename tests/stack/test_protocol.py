@@ -9,9 +9,10 @@ import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, completion_create_params
 
-from harness import SCRIPTED, Stack, line
+from harness import SCRIPTED, Stack, content, line
 from inferq_shared.requests import ChatRequest
 from scripted import TEMPLATE, chat, script
+from templates import LLAMA_CALL, MISTRAL_CALL, template_with_calls
 
 WEATHER = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
 WEATHER["additionalProperties"] = False
@@ -20,8 +21,8 @@ CALL = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_
 TEMPLATES = {
     "thinker": TEMPLATE.replace("<|answer|>", "<|answer|>{{ '<think>\\n\\n</think>' if enable_thinking is false }}"),
     "opener": TEMPLATE.replace("<|answer|>", "<|answer|>{{ '<think>\\n' if enable_thinking }}"),
-    "llama": "{# tools ipython #}" + TEMPLATE,
-    "mistral": "{# tools [TOOL_CALLS] [ARGS] #}" + TEMPLATE,
+    "llama": template_with_calls(LLAMA_CALL),
+    "mistral": template_with_calls(MISTRAL_CALL),
 }
 
 
@@ -226,6 +227,10 @@ def test_a_bias_for_a_token_that_does_not_exist_is_refused(stack):
 def test_a_models_defaults_yield_to_the_request_but_its_stops_hold(stack):
     assert every_way(stack, chat("abcdef", model="tuned"))[0][1] == "abcd"
     assert every_way(stack, chat("abcdef.g", model="tuned", max_completion_tokens=9, stop="z"))[0][1] == "abcdef"
+
+
+def test_an_unseeded_job_gets_different_answers_on_two_fresh_workers(new_stack):
+    assert len({content(new_stack().start().run(chat({"random": 20}))) for _ in range(2)}) == 2
 
 
 @pytest.mark.parametrize(

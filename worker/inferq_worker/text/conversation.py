@@ -1,8 +1,13 @@
 """A chat request's messages and tools, in the shape that the model's template wants."""
 
 import hashlib
+import itertools
 import json
+from collections import defaultdict, deque
+from contextlib import suppress
 from typing import Any
+
+from pydantic_core import from_json
 
 from inferq_shared.jobs import Json
 from inferq_shared.messages import Function, Message, TextPart, ToolCall
@@ -37,6 +42,8 @@ def to_conversation(
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
             _instruct(messages, template, _TOOLS_PROMPT.format(tools=listed))
         tools = []
+    elif template.tool_format.one_call_a_turn:
+        messages = _separate_calls(messages)
     for message in messages:
         parts = message["content"]
         if _IMAGE in parts or (template.takes_parts and not template.takes_strings):
@@ -61,13 +68,11 @@ def _message(message: Message, short_ids: bool, image_text: str | None) -> Json:
         return hashlib.sha256(given.encode()).hexdigest()[:9] if short_ids else given
 
     parts: list[Any] = []
-    for part in message.content:
-        piece = part.text if isinstance(part, TextPart) else image_text or _IMAGE
+    pieces = (part.text if isinstance(part, TextPart) else image_text or _IMAGE for part in message.content)
+    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
+        items = list(run)
         # Joined now, so that a control token's spelling cannot be smuggled in two halves.
-        if parts and isinstance(parts[-1], str) and isinstance(piece, str):
-            parts[-1] += piece
-        else:
-            parts.append(piece)
+        parts += ["".join(map(str, items))] if is_text else items
     optional = {
         "name": message.name,
         "reasoning_content": message.reasoning_content,
@@ -81,13 +86,11 @@ def _message(message: Message, short_ids: bool, image_text: str | None) -> Json:
 def _call(call: ToolCall) -> Json:
     """The protocol has arguments as JSON text. Templates want the object."""
     arguments = call.function.arguments
-    try:
-        return {
-            "name": call.function.name,
-            "arguments": json.loads(arguments) if isinstance(arguments, str) else arguments,
-        }
-    except (ValueError, RecursionError):
-        return {"name": call.function.name, "arguments": arguments}
+    if isinstance(arguments, str):
+        # Unlike json.loads, this refuses deep nesting and lone surrogates, which no tokenizer takes.
+        with suppress(ValueError):
+            arguments = from_json(arguments.strip() or "{}")
+    return {"name": call.function.name, "arguments": arguments}
 
 
 def _tool(function: Function) -> Json:
@@ -102,6 +105,23 @@ def _instruct(messages: list[Json], template: ChatTemplate, text: str) -> None:
         messages.insert(0, {"role": "system", "content": [text]})
     else:
         messages[0]["content"].insert(0, f"{text}\n\n")
+
+
+def _separate_calls(messages: list[Json]) -> list[Json]:
+    """Each call gets a turn of its own, followed by its result: such templates show no ids to pair them by."""
+    separate: list[Json] = []
+    rest = deque(messages)
+    while rest:
+        message = rest.popleft()
+        results: defaultdict[str, list[Json]] = defaultdict(list)
+        while "tool_calls" in message and rest and rest[0]["role"] == "tool":
+            results[rest[0].get("tool_call_id", "")].append(rest[0])
+            rest.popleft()
+        for n, call in enumerate(message.get("tool_calls", ())):
+            separate.append({**(message if n == 0 else {"role": "assistant", "content": []}), "tool_calls": [call]})
+            separate += results.pop(call["id"], ())
+        separate += itertools.chain(*results.values()) if "tool_calls" in message else [message]
+    return separate
 
 
 def _spell_out_calls(messages: list[Json]) -> list[Json]:

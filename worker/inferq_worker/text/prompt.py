@@ -40,8 +40,12 @@ class PromptFormat:
         # No user can guess these two, so neither can come from a message.
         self._mark = secrets.token_hex(8)
         self._image_text: str | None = secrets.token_hex(8)
-        if model.vision and model.vision.placeholder and self.template and self.template.takes_parts:
-            self._placeholder, self._image_text = model.vision.placeholder, None
+        if model.vision and self.template and self.template.takes_parts:
+            placeholder = model.vision.placeholder or self.template.image_mark
+        else:
+            placeholder = None
+        if placeholder:
+            self._placeholder, self._image_text = placeholder, None
         else:
             self._placeholder = self._image_text or ""
         spellings = {vocabulary.pieces[token].decode(errors="replace") for token in vocabulary.controls} - {""}

@@ -1,5 +1,6 @@
 """How each family of models writes tool calls."""
 
+import re
 from dataclasses import dataclass
 
 
@@ -18,6 +19,8 @@ class ToolFormat:
     bare: bool = False
     # The template insists on ids of nine letters and digits.
     short_ids: bool = False
+    # The template refuses a message that holds several calls.
+    one_call_a_turn: bool = False
 
 
 HERMES = ToolFormat(
@@ -28,7 +31,9 @@ HERMES = ToolFormat(
     tail="}\n</tool_call>",
     between="\n<tool_call>",
 )
-LLAMA_3 = ToolFormat("<|python_tag|>", "", "", '{"name": "NAME", "parameters": ', "}", "; ", bare=True)
+LLAMA_3 = ToolFormat(
+    "<|python_tag|>", "", "", '{"name": "NAME", "parameters": ', "}", "; ", bare=True, one_call_a_turn=True
+)
 MISTRAL_LIST = ToolFormat(
     "[TOOL_CALLS]", "", "[TOOL_CALLS][", '{"name": "NAME", "arguments": ', "}", ", ", last="]", short_ids=True
 )
@@ -38,12 +43,15 @@ MISTRAL = ToolFormat("[TOOL_CALLS]", "", "[TOOL_CALLS]", "NAME[ARGS]", "", "[TOO
 TOOL_MARKERS = ("<tool_call>", "</tool_call>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]")
 
 
-def format_of(template: str) -> ToolFormat | None:
-    """None for a template that knows no tools, or knows them in a format that is not parsed here."""
-    if "tools" not in template:
-        return None
-    if "[TOOL_CALLS]" in template:
-        return MISTRAL if "[ARGS]" in template else MISTRAL_LIST
-    if "<tool_call>" in template and '"arguments"' in template.replace('\\"', '"'):
-        return HERMES
-    return LLAMA_3 if "ipython" in template else None
+_CALL_STARTS = {
+    HERMES: r'<tool_call>\s*\{"name": "NAME", "arguments": ',
+    MISTRAL_LIST: r'\[TOOL_CALLS\]\s*\[\{"name": "NAME", "arguments": ',
+    MISTRAL: r"\[TOOL_CALLS\]NAME(\[CALL_ID\]\w+)?\[ARGS\]",
+    LLAMA_3: r'\{"name": "NAME", "parameters": ',
+}
+
+
+def format_of(text: str, name: str, arguments: str) -> ToolFormat | None:
+    """The format in which a text holds this call. None if it is not one that is parsed here."""
+    starts = ((form, start.replace("NAME", re.escape(name))) for form, start in _CALL_STARTS.items())
+    return next((form for form, start in starts if re.search(start + re.escape(arguments), text)), None)
