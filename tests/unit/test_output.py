@@ -114,3 +114,11 @@ TWO = [("f", ARGUMENTS), ("g", "{}")]
 def test_each_format_of_tool_call_is_parsed(form, text, content, calls):
     output = Output(tool_calls=ToolCalls(form, ["f", "g"], parallel=True))
     assert run(output, bytewise(text.replace("ARGUMENTS", ARGUMENTS)))[1:3] == (content, calls)
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA_3], ids=["hermes", "llama"])
+def test_endless_white_space_is_passed_on_and_not_held_for_a_call(form):
+    calls = ToolCalls(form, ["f"], parallel=True)
+    said = [delta["content"] for delta in calls.push(" " * 5000)]
+    assert len("".join(said)) > 4000
+    assert "".join(said) + calls.push("", last=True)[0]["content"] == " " * 5000

@@ -15,6 +15,8 @@ from inferq_worker.text.tool_formats import ToolFormat
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
 )
+# Text that is held back is read again for each character, so endless white space would take quadratic time.
+_MAX_GAP_CHARS = 256
 
 
 class _Object:
@@ -78,12 +80,13 @@ class ToolCalls:
         self._expecting = text.endswith(opener)
         # White space before a call is dropped with its marker.
         certain = len(text[: -len(opener) if self._expecting else partial_match(text, opener)].rstrip())
+        certain = max(certain, len(text) - _MAX_GAP_CHARS)
         self._say(text[:certain])
         self._gap = text[certain:]
 
     def _read_lead(self, char: str) -> None:
         lead = self._lead.fullmatch(self._gap + char, partial=True)
-        if not lead:
+        if not lead or len(self._gap) > 2 * _MAX_GAP_CHARS:
             self._give_up("")
             self._read_text(char)
         elif lead.partial:
