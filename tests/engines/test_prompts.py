@@ -1,5 +1,8 @@
+import json
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -9,6 +12,7 @@ from inferq_shared.requests import parse_request
 from inferq_shared.settings import STARTER_MODEL, ModelSettings
 from inferq_worker.engines.base import TextModel
 from inferq_worker.engines.hf.vocabulary import HfVocabulary
+from inferq_worker.text.answers import Planner
 from inferq_worker.text.prompt import PromptFormat
 from scripted import Engine
 
@@ -80,6 +84,18 @@ def test_pieces_spell_the_text_even_across_characters(smol, sentencepiece):
         tokens = vocabulary.encode("a a Привет 🦊", controls=False)
         assert b"".join(vocabulary.pieces[token] for token in tokens).decode() == padding + "a a Привет 🦊"
         assert vocabulary.pads_first_word == bool(padding)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_grammar_holds_on_a_sentencepiece_vocabulary(sentencepiece, seed):
+    values = ["a a é🦊", "a a è🦙 a", " a"]
+    body = {"messages": [{"role": "user", "content": "a"}], "guided_json": {"enum": [{"a": v} for v in values]}}
+    job = SimpleNamespace(kind="chat", priority=0)
+    (sequence,) = Planner(sentencepiece, SETTINGS, []).plan(job, {**body, "seed": seed}).sequences
+    while not sequence.ended:
+        sequence.advance(np.zeros(len(sentencepiece.vocabulary.pieces), np.float32))
+    text = "".join(delta["content"] for delta in sequence.deltas)
+    assert text in [json.dumps({"a": value}, ensure_ascii=False) for value in values]
 
 
 @pytest.mark.parametrize(("prompt", "cause"), [("", "empty"), ([-1], "token ids"), ([49152], "token ids")])
