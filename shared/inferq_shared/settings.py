@@ -5,10 +5,10 @@ import os
 import re
 import tomllib
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from dotenv import load_dotenv
-from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, PydanticBaseSettingsSource, SettingsConfigDict, SettingsError
 
 from inferq_shared.errors import InferqError
@@ -22,11 +22,20 @@ class ModelSettings(BaseModel):
 
     source: str
     engine: str = ""
-    device: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?)$")
+    # One for every replica, or a list with an entry for each.
+    device: str | Annotated[list[str], Field(min_length=1)] | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
-    cpus: str | None = Field(None, pattern=r"^\d+(-\d+)?(,\d+(-\d+)?)*$")
+    # Cores such as "0-3,8", which the replicas split among them, or a list with an entry for each.
+    cpus: str | Annotated[list[str], Field(min_length=1)] | None = None
+    # Unset, it follows the number of busy workers on the same cores.
     threads: int | None = Field(None, ge=1)
     replicas: int = Field(1, ge=1)
+    # Set, the model loads at its first job and unloads after this long without one. Unset, it is resident.
+    idle_unload_s: float | None = Field(None, ge=0)
+    # What one replica takes on its device, for the budgets. Unset, it is what the workers last reported.
+    memory_mb: int | None = Field(None, ge=1)
+    # How long the model keeps its memory, while it has work, from one that waits for it. Less means more swaps.
+    turn_s: float = Field(60, gt=0)
     context_tokens: int | None = Field(None, ge=2)
     kv_cache_mb: int | None = Field(None, ge=1)
     # Jobs computed at once. Fewer lowers throughput; more slows each stream.
@@ -50,6 +59,53 @@ class ModelSettings(BaseModel):
     # stable-diffusion: the parts of a model that comes in several files. `source` is then its diffusion model.
     components: dict[Literal["clip_l", "clip_g", "t5xxl", "llm", "vae"], str] = {}
 
+    def device_of(self, replica: int = 0) -> str | None:
+        return self.device[replica] if isinstance(self.device, list) else self.device
+
+    def named_device(self, replica: int) -> str | None:
+        """The replica's device, whichever setting names it."""
+        return self.device_of(replica) or (self.strategy and self.strategy.split()[0])
+
+    def cpus_of(self, replica: int) -> list[int] | None:
+        if not isinstance(self.cpus, str):
+            return _parse_cpus(self.cpus[replica]) if self.cpus else None
+        cpus = _parse_cpus(self.cpus)
+        start, end = (len(cpus) * index // self.replicas for index in (replica, replica + 1))
+        return cpus[start : max(end, start + 1)]
+
+    def placed(self, **options: list[str] | None) -> "ModelSettings":
+        """These settings with the command line's `device` and `cpus`, each given once, or once for each replica."""
+        given = {name: values if len(values) > 1 else values[0] for name, values in options.items() if values}
+        recount = {"replicas"} if any(isinstance(value, list) for value in given.values()) else None
+        try:
+            return ModelSettings.model_validate(self.model_dump(exclude=recount) | given)
+        except ValidationError as error:
+            raise InferqError(f"Bad setting {InferqError.from_validation(error.errors())}") from None
+
+    @field_validator("device")
+    @classmethod
+    def _check_device(cls, value: str | list[str] | None) -> str | list[str] | None:
+        for device in [value] if isinstance(value, str) else value or []:
+            if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
+                raise ValueError(f"expected cpu, cuda or a GPU such as cuda:0, not {device!r}")
+        return value
+
+    @field_validator("cpus")
+    @classmethod
+    def _check_cpus(cls, value: str | list[str] | None) -> str | list[str] | None:
+        for cpus in [value] if isinstance(value, str) else value or []:
+            _parse_cpus(cpus)
+        return value
+
+    @model_validator(mode="after")
+    def _count_replicas(self) -> Self:
+        for name, value in (("device", self.device), ("cpus", self.cpus)):
+            if isinstance(value, list) and "replicas" not in self.model_fields_set:
+                self.replicas = len(value)
+            if isinstance(value, list) and len(value) != self.replicas:
+                raise ValueError(f"{name} lists {len(value)} replicas, but there are {self.replicas}")
+        return self
+
     @model_validator(mode="after")
     def _infer_engine(self) -> Self:
         if not self.engine:
@@ -72,6 +128,16 @@ _ENGINE_OF_SETTING = {
     "strategy": "rwkv",
     "components": "stable-diffusion",
 }
+
+
+def _parse_cpus(text: str) -> list[int]:
+    cpus: set[int] = set()
+    for span in text.split(","):
+        ends = re.fullmatch(r"([0-9]{1,4})(?:-([0-9]{1,4}))?", span)
+        if not ends or not (found := range(int(ends[1]), int(ends[2] or ends[1]) + 1)):
+            raise ValueError(f"expected cores such as 0-3,8, not {text!r}")
+        cpus.update(found)
+    return sorted(cpus)
 
 
 def _engine_for(model: ModelSettings) -> str:
@@ -100,6 +166,9 @@ class Settings(BaseModel):
     # Private networks that users' URLs may reach. Each one is open to every caller.
     allowed_networks: list[IPvAnyNetwork] = []
     models: dict[str, ModelSettings] = {}
+    # What one supervisor's workers may take together: of RAM, and of each GPU. Too little, and models keep swapping.
+    memory_budget_mb: int | None = Field(None, ge=1)
+    vram_budget_mb: int | None = Field(None, ge=1)
 
     @property
     def gateway_url(self) -> str:

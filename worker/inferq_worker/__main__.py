@@ -8,17 +8,16 @@ from concurrent.futures import Future
 
 from inferq_shared.broker import connect_redis
 from inferq_shared.errors import InferqError, describe
-from inferq_shared.ids import new_id
 from inferq_shared.process import run_process
 from inferq_shared.settings import Settings, inherited_settings
 from inferq_shared.store.database import open_database
 from inferq_shared.store.workers import Worker
 from inferq_worker.consumer import consume
-from inferq_worker.engines import load_model
 from inferq_worker.engines.base import TextModel
-from inferq_worker.hardware import allowed_cpus, keep_freed_memory, take_share
+from inferq_worker.hardware import keep_freed_memory
 from inferq_worker.image.runner import ImageRunner
 from inferq_worker.leases import Leases
+from inferq_worker.placement import load_in_place
 from inferq_worker.publisher import Publisher
 from inferq_worker.reuse import Reuse
 from inferq_worker.runner import Runner
@@ -27,19 +26,21 @@ from inferq_worker.text.runner import TextRunner
 log = logging.getLogger("inferq_worker")
 
 
-def main(name: str) -> None:
+def main(name: str, replica: int, worker_id: str) -> None:
     keep_freed_memory()
     settings = inherited_settings()
     redis = connect_redis(settings.broker_url)
     publisher = Publisher(redis)
     details = {"host": socket.gethostname(), "pid": os.getpid(), "device": None, "cpus": None, "error": None}
-    worker = Worker(new_id("worker_"), name, "loading", 2 * settings.models[name].slots, details)
+    worker = Worker(worker_id, name, "loading", 2 * settings.models[name].slots, details)
     database = open_database(settings)
     leases = Leases(database, worker, settings.lease_s, publisher.publish)
     leases.start(redis)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     loaded: Future[Runner] = Future()
-    threading.Thread(target=_host_model, args=(settings, worker, publisher, loaded), name="engine", daemon=True).start()
+    threading.Thread(
+        target=_host_model, args=(settings, worker, replica, publisher, loaded), name="engine", daemon=True
+    ).start()
     try:
         if error := loaded.exception():
             reason = str(error) if isinstance(error, InferqError) else describe(error)
@@ -57,12 +58,11 @@ def main(name: str) -> None:
     os._exit(0)
 
 
-def _host_model(settings: Settings, worker: Worker, publisher: Publisher, loaded: Future[Runner]) -> None:
+def _host_model(settings: Settings, worker: Worker, replica: int, publisher: Publisher, loaded: Future[Runner]) -> None:
     """Load and run the model on one thread: OpenMP keeps a pool of threads for each thread that calls it."""
     model_settings = settings.models[worker.model]
     try:
-        share = take_share(model_settings, list(settings.models.values()))
-        model = load_model(model_settings, share)
+        model, cores = load_in_place(settings, worker, replica)
         runner: Runner = (
             TextRunner(model, model_settings, publisher.publish, settings.allowed_networks)
             if isinstance(model, TextModel)
@@ -71,14 +71,14 @@ def _host_model(settings: Settings, worker: Worker, publisher: Publisher, loaded
     except Exception as error:
         loaded.set_exception(error)
         return
-    worker.details |= {"device": model.device, "cpus": allowed_cpus(), "threads": share.threads, "kinds": runner.kinds}
+    worker.details |= {"kinds": runner.kinds}
     loaded.set_result(runner)
     try:
-        runner.run_forever()
+        runner.run_forever(cores)
     finally:
         log.exception("The engine is broken. This worker exits, and its jobs will run again.")
         os._exit(1)
 
 
 if __name__ == "__main__":
-    run_process(sys.argv[1], lambda: main(sys.argv[1]))
+    run_process(sys.argv[1], lambda: main(sys.argv[1], int(sys.argv[2]), sys.argv[3]))

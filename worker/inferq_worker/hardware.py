@@ -3,16 +3,19 @@
 import ctypes
 import os
 import platform
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 
 import psutil
 
 from inferq_shared.errors import InferqError
-from inferq_shared.settings import ModelSettings
+from inferq_shared.settings import ModelSettings, Settings
 
 CGROUP = Path("/sys/fs/cgroup")
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 
 
 @dataclass(frozen=True)
@@ -22,13 +25,55 @@ class Share:
     cache_bytes: int
 
 
-def take_share(model: ModelSettings, everyone: list[ModelSettings]) -> Share:
-    """Pin this process, and size it. `everyone` is every model that is served here, this one included."""
-    if model.cpus:
-        _pin(model.cpus)
-    on_these_cores = sum(other.replicas for other in everyone if other.cpus == model.cpus and not _on_gpu(other))
-    threads = model.threads or max(1, usable_cores() // max(1, on_these_cores))
-    return Share(threads, usable_memory_bytes() // 4 // sum(other.replicas for other in everyone))
+def take_share(settings: Settings, name: str, replica: int) -> Share:
+    """Pin this process to the replica's cores, and size it for the case that all its neighbours are busy."""
+    model = settings.models[name]
+    everywhere = allowed_cpus()
+    if cpus := model.cpus_of(replica):
+        _pin(cpus)
+    others = [(key, other, index) for key, other in settings.models.items() for index in range(other.replicas)]
+    others.remove((name, model, replica))
+    neighbours = [other.cpus_of(index) or everywhere for _, other, index in others if not on_gpu(other, index)]
+    threads = model.threads or divide_cores(usable_cores(), cpus or everywhere, neighbours)
+    memory_bytes = usable_memory_bytes()
+    if settings.memory_budget_mb:
+        memory_bytes = min(memory_bytes, settings.memory_budget_mb * 2**20)
+    return Share(threads, memory_bytes // 4 // (1 + len(others)))
+
+
+def divide_cores(cores: int, mine: Collection[int], neighbours: Collection[Collection[int]]) -> int:
+    """This worker's part of `cores`, when each CPU is shared evenly among the workers that may run on it."""
+    part = sum(Fraction(1, 1 + sum(cpu in theirs for theirs in neighbours)) for cpu in mine)
+    return max(1, cores * part // len(mine))
+
+
+def take_device(model: ModelSettings, replica: int) -> ModelSettings:
+    """Hide every GPU but the replica's. Call before a model library loads, and give it the settings returned."""
+    device = model.named_device(replica)
+    kind, _, index = (device or "").partition(":")
+    strategy_device, _, precision = (model.strategy or "").partition(" ")
+    seen = {"device": model.device_of(replica)}
+    if kind == "cpu":
+        os.environ[_VISIBLE] = ""
+    # A strategy that names another device is left for the engine to refuse.
+    elif index and strategy_device in ("", "cuda", device):
+        if (visible := os.getenv(_VISIBLE)) is not None:
+            gpus = visible.split(",") if visible else []
+            if int(index) >= len(gpus):
+                raise InferqError(f"There is no {device}: {_VISIBLE} is {visible!r}.")
+            index = gpus[int(index)].strip()
+        os.environ[_VISIBLE] = index
+        seen = {"device": "cuda:0", "strategy": model.strategy and f"cuda:0 {precision}"}
+    return model.model_copy(update=seen)
+
+
+def missing_gpu(device: object, count: int) -> InferqError:
+    among = f" with {_VISIBLE}={os.environ[_VISIBLE]}" if _VISIBLE in os.environ else ""
+    return InferqError(f"There is no {device}{among}: torch sees {count} GPUs.")
+
+
+def on_gpu(model: ModelSettings, replica: int) -> bool:
+    return (model.named_device(replica) or "").startswith("cuda")
 
 
 def keep_freed_memory() -> None:
@@ -70,16 +115,10 @@ def _numbers(*paths: Path) -> list[int]:
     return [int(word) for word in words] if all(word.isdigit() for word in words) else []
 
 
-def _on_gpu(model: ModelSettings) -> bool:
-    return (model.device or model.strategy or "").startswith("cuda")
-
-
-def _pin(cpus: str) -> None:
-    spans = [[int(end) for end in span.split("-")] for span in cpus.split(",")]
-    wanted = {cpu for span in spans for cpu in range(span[0], span[-1] + 1)}
+def _pin(cpus: list[int]) -> None:
     if not hasattr(os, "sched_setaffinity"):
         raise InferqError("This system cannot pin a process to cores. Remove the setting `cpus`.")
-    if not wanted or not wanted <= set(allowed_cpus()):
-        raise InferqError(f"cpus = {cpus!r}, but the cores here are {allowed_cpus()}.")
+    if not set(cpus) <= set(allowed_cpus()):
+        raise InferqError(f"`cpus` asks for {cpus}, but the cores here are {allowed_cpus()}.")
     for thread in psutil.Process().threads():
-        os.sched_setaffinity(thread.id, wanted)
+        os.sched_setaffinity(thread.id, cpus)

@@ -5,6 +5,7 @@ from typing import Any, Protocol
 from inferq_shared.jobs import Job, Json
 from inferq_shared.requests import Kind
 from inferq_worker.attempt import Attempt
+from inferq_worker.cores import Cores
 
 
 class Runner(Protocol):
@@ -16,5 +17,5 @@ class Runner(Protocol):
     def submit(self, prepared: dict[Attempt, Any]) -> None:
         """Queue attempts, each with what `prepare` returned. The runner settles them."""
 
-    def run_forever(self) -> None:
+    def run_forever(self, cores: Cores) -> None:
         """An exception from here ends the worker."""

@@ -1,7 +1,7 @@
 """The seam between inferq and a text model's library: tokens in, logits out."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -96,3 +96,7 @@ class TextModel:
     vision: Vision | None = None
     # Changes when the weights do, so that stored answers are not reused across them.
     weights_id: str = ""
+    # Called between steps, on the engine's thread.
+    set_threads: Callable[[int], None] | None = None
+    # Any thread may call it.
+    vram_bytes: Callable[[], int] | None = None

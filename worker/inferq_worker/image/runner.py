@@ -14,6 +14,7 @@ from inferq_shared.jobs import Job, Json
 from inferq_shared.requests import Kind
 from inferq_shared.settings import ModelSettings
 from inferq_worker.attempt import Attempt
+from inferq_worker.cores import Cores
 from inferq_worker.image.model import Drawing, ImageModel, Progress
 from inferq_worker.image.planner import Planner
 
@@ -42,9 +43,11 @@ class ImageRunner:
         for attempt, drawing in prepared.items():
             self._waiting.put(_Waiting((attempt.job.priority, attempt.job.id), attempt, drawing))
 
-    def run_forever(self) -> None:
+    def run_forever(self, cores: Cores) -> None:
         while True:
+            cores.rest()
             waiting = self._waiting.get()
+            cores.work()
             # A model that was lost while idle is not this job's failure, and its loading is not this job's time.
             self._model.revive()
             if not waiting.attempt.outcome.done():

@@ -9,6 +9,7 @@ from inferq_shared.outbound import Network
 from inferq_shared.requests import Kind
 from inferq_shared.settings import ModelSettings
 from inferq_worker.attempt import Attempt
+from inferq_worker.cores import Cores
 from inferq_worker.engines.base import TextModel
 from inferq_worker.text.answers import Answers, Planner
 from inferq_worker.text.scheduler import Scheduler
@@ -37,9 +38,11 @@ class TextRunner:
     def submit(self, prepared: dict[Attempt, Answers]) -> None:
         self._inbox.put(prepared)
 
-    def run_forever(self) -> None:
+    def run_forever(self, cores: Cores) -> None:
         while True:
             while not self._inbox.empty() or not self._scheduler.busy:
+                if self._inbox.empty():
+                    cores.rest()
                 for attempt, answers in self._inbox.get().items():
                     self._answers[attempt] = answers
                     for sequence in answers.sequences:
@@ -49,6 +52,7 @@ class TextRunner:
                 attempt.fail_if_overdue(answers.running_s)
                 if attempt.outcome.done():
                     self._drop(attempt)
+            cores.work()
             self._report(self._scheduler.step())
 
     def _report(self, changed: list[Sequence]) -> None:

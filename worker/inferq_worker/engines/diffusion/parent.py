@@ -21,9 +21,8 @@ class ModelInChild:
     family: Family
     samplers: Sequence[str] = tuple(SAMPLERS)
 
-    def __init__(self, files: dict[str, Path], threads: int, environment: dict[str, str]) -> None:
+    def __init__(self, files: dict[str, Path], threads: int) -> None:
         self._arguments = files, threads
-        self._environment = environment
         self.device, self.family = self._start()
 
     def revive(self) -> None:
@@ -55,7 +54,6 @@ class ModelInChild:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-m", _CHILD, str(theirs.fileno())],
-                env=self._environment,
                 pass_fds=[theirs.fileno()],
                 # Never written to: the child exits when this closes.
                 stdin=subprocess.PIPE,

@@ -11,6 +11,7 @@ from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.linear import pack_linears
 from inferq_worker.engines.weights import identify
+from inferq_worker.hardware import missing_gpu
 
 
 class Checkpoint:
@@ -18,9 +19,9 @@ class Checkpoint:
         self._settings = settings
         self.source = str(Path(settings.source).expanduser())
         self.options = {"trust_remote_code": settings.trust_remote_code}
-        self.device = torch.device(settings.device or ("cuda:0" if torch.cuda.is_available() else "cpu"))
+        self.device = torch.device(settings.device_of() or ("cuda:0" if torch.cuda.is_available() else "cpu"))
         if self.device.type == "cuda" and (self.device.index or 0) >= torch.cuda.device_count():
-            raise InferqError(f"There is no {self.device}: torch sees {torch.cuda.device_count()} GPUs.")
+            raise missing_gpu(self.device, torch.cuda.device_count())
         if settings.load_in_4bit and self.device.type != "cuda":
             raise InferqError("load_in_4bit needs a CUDA device. On a CPU, use a quantised GGUF.")
         self._config = AutoConfig.from_pretrained(self.source, **self.options)

@@ -59,6 +59,8 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
         tokenizer.special_tokens_map,
         vision=vision,
         weights_id=checkpoint.weights_id,
+        set_threads=torch.set_num_threads,
+        vram_bytes=torch.cuda.memory_reserved if checkpoint.device.type == "cuda" else None,
     )
 
 

@@ -44,11 +44,12 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     return TextModel(
         LlamaEngine(context, sizes, projector),
         vocabulary,
-        device=(settings.device or "gpu") if gpu else "cpu",
+        device=(settings.device_of() or "gpu") if gpu else "cpu",
         chat_template=_chat_template(model),
         template_variables=vocabulary.template_variables,
         vision=projector,
         weights_id=identify([*parts_of(path), *([mmproj] if mmproj else [])]),
+        set_threads=lambda threads: llama_cpp.llama_set_n_threads(context.handle.pointer, threads, threads),
     )
 
 
@@ -70,7 +71,7 @@ def _uses_gpu(settings: ModelSettings) -> bool:
 def _read(path: Path, settings: ModelSettings, gpu: bool) -> Handle:
     params = llama_cpp.llama_model_default_params()
     params.n_gpu_layers = (settings.gpu_layers or -1) if gpu else 0
-    _, _, index = (settings.device or "").partition(":")
+    _, _, index = (settings.device_of() or "").partition(":")
     if index or not gpu:
         # Otherwise the layers are spread over every GPU.
         params.split_mode = llama_cpp.LLAMA_SPLIT_MODE_NONE

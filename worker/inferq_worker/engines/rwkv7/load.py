@@ -12,7 +12,7 @@ from inferq_worker.engines.rwkv7.engine import RwkvEngine
 from inferq_worker.engines.rwkv7.network import Network
 from inferq_worker.engines.rwkv7.world import CHAT_TEMPLATE, DEFAULTS, WorldVocabulary
 from inferq_worker.engines.weights import find_file, identify
-from inferq_worker.hardware import Share
+from inferq_worker.hardware import Share, missing_gpu
 
 log = logging.getLogger(__name__)
 
@@ -35,17 +35,27 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     except RuntimeError as error:
         raise InferqError(f"{path.name} cannot be run. {describe(error)}") from None
     engine.free(0)
-    return TextModel(engine, vocabulary, str(device), CHAT_TEMPLATE, defaults=DEFAULTS, weights_id=identify([path]))
+    return TextModel(
+        engine,
+        vocabulary,
+        str(device),
+        CHAT_TEMPLATE,
+        defaults=DEFAULTS,
+        weights_id=identify([path]),
+        set_threads=torch.set_num_threads,
+        vram_bytes=torch.cuda.memory_reserved if device.type == "cuda" else None,
+    )
 
 
 def _strategy(settings: ModelSettings) -> tuple[torch.device, torch.dtype]:
-    default = settings.device or ("cuda:0" if torch.cuda.is_available() else "cpu")
+    wanted = settings.device_of()
+    default = wanted or ("cuda:0" if torch.cuda.is_available() else "cpu")
     name, precision = (settings.strategy or f"{default} {'fp32' if default == 'cpu' else 'fp16'}").split()
-    if settings.device and settings.device.removesuffix(":0") != name.removesuffix(":0"):
-        raise InferqError(f"device is {settings.device}, but strategy is {settings.strategy}. Set only one of them.")
+    if wanted and wanted.removesuffix(":0") != name.removesuffix(":0"):
+        raise InferqError(f"device is {wanted}, but strategy is {settings.strategy}. Set only one of them.")
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InferqError(f"There is no {device}: torch sees {torch.cuda.device_count()} GPUs.")
+        raise missing_gpu(device, torch.cuda.device_count())
     return device, _DTYPES[precision]
 
 

@@ -1,0 +1,41 @@
+"""Loads a replica on its own device and cores, and keeps the worker's details true to them."""
+
+from inferq_shared.process import Loop
+from inferq_shared.settings import Settings
+from inferq_shared.store.workers import Worker
+from inferq_worker.cores import Cores
+from inferq_worker.engines import load_model
+from inferq_worker.engines.base import TextModel
+from inferq_worker.hardware import allowed_cpus, on_gpu, take_device, take_share
+from inferq_worker.image.model import ImageModel
+
+_VRAM_INTERVAL_S = 1
+
+
+def load_in_place(settings: Settings, worker: Worker, replica: int) -> tuple[TextModel | ImageModel, Cores]:
+    configured = settings.models[worker.model]
+    share = take_share(settings, worker.model, replica)
+    device = configured.named_device(replica)
+    worker.details |= {"device": device, "cpus": allowed_cpus(), "threads": share.threads}
+    cores = Cores(worker.id)
+    cores.needed = not on_gpu(configured, replica)
+    cores.work()
+    try:
+        model = load_model(take_device(configured, replica), share)
+    finally:
+        cores.rest()
+    # To its library, a pinned GPU is always the first.
+    worker.details["device"] = device or model.device
+    cores.needed = model.device == "cpu"
+    if isinstance(model, TextModel):
+        if (set_threads := model.set_threads) and not configured.threads:
+
+            def set_and_show(threads: int) -> None:
+                set_threads(threads)
+                worker.details["threads"] = threads
+
+            cores.set_threads = set_and_show
+        if vram_bytes := model.vram_bytes:
+            worker.details["vram_bytes"] = vram_bytes()
+            Loop("vram", lambda: worker.details.update(vram_bytes=vram_bytes()), _VRAM_INTERVAL_S).start()
+    return model, cores
