@@ -7,15 +7,20 @@ from inferq_shared.constraints import require_compilable
 from inferq_shared.errors import InferqError, wrong_kind
 from inferq_shared.requests import THINKING_SUFFIX, ChatRequest, Kind, TextRequest, parse_request
 from inferq_shared.settings import ModelSettings
+from inferq_shared.store.residency import is_supervisor
 from inferq_shared.store.workers import Worker
+
+# A model is in the first of these that a worker or a supervisor reports. So it has failed only if nobody can load it.
+_STATES = ("unloading", "ready", "loading", "unloaded", "failed")
 
 
 class Catalog:
     def __init__(self, configured: Mapping[str, ModelSettings], workers: Sequence[Worker]) -> None:
         self._configured = configured
-        self.workers = [worker for worker in workers if worker.alive]
+        self._alive = [worker for worker in workers if worker.alive]
+        self.workers = [worker for worker in self._alive if not is_supervisor(worker)]
         # A gateway with no models of its own keeps taking jobs for a model whose workers are away.
-        announced = self.workers if configured else workers
+        announced = self._alive if configured else workers
         self.names = list(dict.fromkeys([*configured, *(worker.model for worker in announced)]))
 
     def admit(self, kind: Kind, body: Any) -> tuple[Kind, str]:
@@ -45,7 +50,7 @@ class Catalog:
 
     def kinds(self, name: str) -> list[Kind]:
         """Empty until a worker has loaded the model."""
-        return next((w.details["kinds"] for w in self.workers if w.model == name and "kinds" in w.details), [])
+        return next((w.details["kinds"] for w in self._alive if w.model == name and w.details.get("kinds")), [])
 
     def _possible_kinds(self, name: str) -> tuple[Kind, ...]:
         if not (model := self._configured.get(name)):
@@ -59,13 +64,24 @@ class Catalog:
         known = f"The models are: {', '.join(self.names)}." if self.names else "No worker has announced a model."
         return InferqError(f"{message} {known}", "model_not_found", "model")
 
+    def supervisors(self, name: str) -> list[Worker]:
+        return [row for row in self._alive if row.model == name and is_supervisor(row)]
+
+    def resident(self, name: str) -> bool:
+        if supervisors := self.supervisors(name):
+            return any(supervisor.details["resident"] for supervisor in supervisors)
+        return name not in self._configured or self._configured[name].idle_unload_s is None
+
     def state(self, name: str) -> str:
-        states = {worker.state for worker in self.workers if worker.model == name}
-        return next((state for state in ("ready", "loading", "failed") if state in states), "away")
+        states = {row.state for row in self._alive if row.model == name}
+        if any(supervisor.state == "loaded" for supervisor in self.supervisors(name)):
+            # One machine's unloading says nothing of the model while another keeps it.
+            states.discard("unloading")
+        return next((state for state in _STATES if state in states), "away")
 
     def load_error(self, name: str) -> InferqError | None:
         """Why the model cannot serve, if all of its workers failed to load it."""
         if self.state(name) != "failed":
             return None
-        reason = next(worker.details["error"] for worker in self.workers if worker.model == name)
+        reason = next(row.details["error"] for row in self._alive if row.model == name and row.state == "failed")
         return InferqError(f"The model {name} could not be loaded: {reason}", "model_load_failed")

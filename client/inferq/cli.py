@@ -10,6 +10,7 @@ import typer
 from inferq_shared.errors import InferqError
 
 if TYPE_CHECKING:
+    from inferq.connection import Connection
     from inferq_shared.settings import Settings
 
 app = typer.Typer(help="A job queue for AI inference.", no_args_is_help=True, pretty_exceptions_enable=False)
@@ -19,11 +20,14 @@ Host = Annotated[str | None, typer.Option(help="Any but loopback needs INFERQ_AP
 Port = Annotated[int | None, typer.Option(show_default="8000")]
 DataDir = Annotated[Path | None, typer.Option(help="Where the SQLite database lives.", show_default="inferq-data")]
 _MODEL_HELP = "A hub id, a path, or a name from the settings file."
+Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODEL_HELP)]
+ServedModel = Annotated[str, typer.Argument(help="A name from /v1/models.")]
+Url = Annotated[str | None, typer.Option(help="The gateway.", show_default="INFERQ_URL, or this machine")]
 
 
 @app.command()
 def up(
-    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODEL_HELP)] = None,
+    models: Models = None,
     config: Config = None,
     host: Host = None,
     port: Port = None,
@@ -47,32 +51,69 @@ def api(config: Config = None, host: Host = None, port: Port = None, data_dir: D
 
 @app.command()
 def worker(
-    model: Annotated[str, typer.Argument(help=_MODEL_HELP)], config: Config = None, data_dir: DataDir = None
+    model: Annotated[str, typer.Argument(help=_MODEL_HELP)],
+    config: Config = None,
+    data_dir: DataDir = None,
+    device: Annotated[list[str] | None, typer.Option(help="cpu or cuda:N. Repeat it for more replicas.")] = None,
+    cpus: Annotated[list[str] | None, typer.Option(help="Cores, such as 0-3,8. Repeat it for more replicas.")] = None,
 ) -> None:
-    """Run only one worker."""
+    """Run only one model's workers."""
+    from inferq.up import run_worker
     from inferq_shared.settings import load_settings
 
-    _become(load_settings(config, data_dir=data_dir).serving([model]), "inferq_worker", model)
+    settings = load_settings(config, data_dir=data_dir).serving([model])
+    settings.models[model] = settings.models[model].placed(device=device, cpus=cpus)
+    run_worker(settings)
+
+
+@app.command()
+def pull(models: Models = None, config: Config = None) -> None:
+    """Download models without loading them. By default, those that `inferq up` would serve."""
+    from inferq_shared.settings import STARTER_MODEL, load_settings
+
+    settings = load_settings(config)
+    _become(settings.serving(models or list(settings.models) or [STARTER_MODEL]), "inferq_worker.pull")
+
+
+@app.command()
+def load(model: ServedModel, url: Url = None) -> None:
+    """Load a model, or try a failed one again, and wait until it is ready."""
+    from inferq import orders
+
+    orders.load(_connect(url), model)
+
+
+@app.command()
+def unload(model: ServedModel, url: Url = None) -> None:
+    """Unload a model once its jobs have ended, and wait for that. Its next job loads it again."""
+    from inferq import orders
+
+    orders.unload(_connect(url), model)
 
 
 @app.command()
 def batch(
     file: Annotated[Path, typer.Argument(help="An OpenAI batch file: JSON Lines.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the results, in input order.")],
-    url: Annotated[str | None, typer.Option(help="The gateway.", show_default="INFERQ_URL, or this machine")] = None,
+    url: Url = None,
     force: Annotated[bool, typer.Option("--force", help="Overwrite the output file.")] = False,
 ) -> None:
     """Run a file of requests. If interrupted, the same command picks the batch up again."""
     from inferq.batch import run
+
+    run(_connect(url), file, output, force)
+
+
+def _connect(url: str | None) -> "Connection":
     from inferq.connection import Connection
     from inferq_shared.settings import load_settings
 
     settings = load_settings(url=url)
-    run(Connection(settings.url or settings.gateway_url, settings.api_key), file, output, force)
+    return Connection(settings.url or settings.gateway_url, settings.api_key)
 
 
-def _become(settings: "Settings", module: str, *arguments: str) -> NoReturn:
-    os.execve(sys.executable, [sys.executable, "-P", "-m", module, *arguments], settings.as_environment())
+def _become(settings: "Settings", module: str) -> NoReturn:
+    os.execve(sys.executable, [sys.executable, "-P", "-m", module], settings.as_environment())
 
 
 def main() -> None:

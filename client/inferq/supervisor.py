@@ -3,29 +3,45 @@
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
-_STOP_TIMEOUT_S = 15
+# -P keeps files in the current folder from shadowing libraries.
+PYTHON_MODULE = [sys.executable, "-P", "-m"]
 _FIRST_DELAY_S = 0.5
 _LONGEST_DELAY_S = 30
 _STABLE_AFTER_S = 30
 
+Process = subprocess.Popen[bytes]
 
-@dataclass
+
 class Child:
-    name: str
-    command: list[str]
-    process: subprocess.Popen[bytes]
-    started_at: float
-    delay_s: float = _FIRST_DELAY_S
-    restart_at: float | None = None
+    def __init__(self, name: str, spawn: Callable[[], Process]) -> None:
+        self._name = name
+        self._spawn = spawn
+        self._delay_s = _FIRST_DELAY_S
+        self._restart_at: float | None = None
+        self.process, self._started_at = spawn(), time.monotonic()
+
+    def restart_if_dead(self) -> None:
+        """Acts on the last `process.poll()`, so that the owner sees every death before the process is replaced."""
+        now = time.monotonic()
+        if self._restart_at is None and (status := self.process.returncode) is not None:
+            if now - self._started_at > _STABLE_AFTER_S:
+                self._delay_s = _FIRST_DELAY_S
+            print(f"{self._name} ended with status {status}. Restarting in {self._delay_s:g} s.", file=sys.stderr)
+            self._restart_at = now + self._delay_s
+            self._delay_s = min(2 * self._delay_s, _LONGEST_DELAY_S)
+        elif self._restart_at is not None and now >= self._restart_at:
+            self.process, self._started_at, self._restart_at = self._spawn(), now, None
 
 
 class Supervisor:
-    def __init__(self, environment: dict[str, str]) -> None:
+    def __init__(self, environment: dict[str, str], stop_timeout_s: float) -> None:
+        self.stop_timeout_s = stop_timeout_s
         self._environment = environment
         self._children: list[Child] = []
+        self._processes: list[Process] = []
         # The children join this shell's process group. Its input closes however this process ends, even by
         # kill -9, and it then kills the group. Being outside the terminal's group, they do not see Ctrl-C.
         self._reaper = subprocess.Popen(
@@ -33,34 +49,30 @@ class Supervisor:
         )
 
     def start(self, name: str, command: list[str]) -> Child:
-        child = Child(name, command, self._spawn(command), time.monotonic())
-        self._children.append(child)
-        return child
+        """A child that `restart_the_dead` keeps running."""
+        self._children.append(Child(name, lambda: self.spawn(command)))
+        return self._children[-1]
 
-    def restart_the_dead(self) -> None:
-        now = time.monotonic()
-        for child in self._children:
-            if child.restart_at is None and (status := child.process.poll()) is not None:
-                if now - child.started_at > _STABLE_AFTER_S:
-                    child.delay_s = _FIRST_DELAY_S
-                print(f"{child.name} ended with status {status}. Restarting in {child.delay_s:g} s.", file=sys.stderr)
-                child.restart_at = now + child.delay_s
-                child.delay_s = min(2 * child.delay_s, _LONGEST_DELAY_S)
-            elif child.restart_at is not None and now >= child.restart_at:
-                child.process, child.started_at, child.restart_at = self._spawn(child.command), now, None
-
-    def stop(self, last: Child | None) -> None:
-        """Ask the children to end, `last` after the others, and kill any that are slow about it."""
-        deadline = time.monotonic() + _STOP_TIMEOUT_S
-        for stage in ([child for child in self._children if child is not last], [last] if last else []):
-            for child in stage:
-                child.process.terminate()
-            for child in stage:
-                with suppress(subprocess.TimeoutExpired):
-                    child.process.wait(max(0, deadline - time.monotonic()))
-        self._reaper.communicate()
-
-    def _spawn(self, command: list[str]) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(
+    def spawn(self, command: list[str]) -> Process:
+        process = subprocess.Popen(
             command, env=self._environment, stdin=subprocess.DEVNULL, process_group=self._reaper.pid
         )
+        self._processes = [*(other for other in self._processes if other.returncode is None), process]
+        return process
+
+    def restart_the_dead(self) -> None:
+        for child in self._children:
+            child.process.poll()
+            child.restart_if_dead()
+
+    def stop(self, last: Child | None = None) -> None:
+        """Ask the processes to end, `last` after the others, and kill any that are slow about it."""
+        deadline = time.monotonic() + self.stop_timeout_s
+        final = [last.process] if last else []
+        for stage in ([process for process in self._processes if process not in final], final):
+            for process in stage:
+                process.terminate()
+            for process in stage:
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(max(0, deadline - time.monotonic()))
+        self._reaper.communicate()

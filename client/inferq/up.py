@@ -1,11 +1,10 @@
-"""`inferq up`: Redis, the gateway and the workers on one machine."""
+"""`inferq up`: Redis, the gateway and the workers on one machine. `inferq worker`: the workers alone."""
 
 import json
 import shlex
 import shutil
 import signal
 import socket
-import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
@@ -14,12 +13,13 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from inferq.connection import Connection
-from inferq.supervisor import Child, Supervisor
+from inferq.fleet import Fleet
+from inferq.supervisor import PYTHON_MODULE, Child, Supervisor
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import Settings, require_safe_address
 from inferq_shared.store.database import open_database
 
-_TICK_S = 0.1
+_TICK_S = 0.2
 _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
     "chat": (
         "/v1/chat/completions",
@@ -32,54 +32,75 @@ _EXAMPLES: dict[str, tuple[str, dict[str, object]]] = {
 def run(settings: Settings) -> None:
     require_safe_address(settings)
     _require_free_port(settings)
-    for name in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(name, signal.default_int_handler)
+    _interrupt_on_sigterm()
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
         if not settings.database_url:
             cleanup.enter_context(_lock(settings.data_dir))
         # Migrate here, so that a database that will not open is one clear error and not a restart loop.
-        open_database(settings).engine.dispose()
+        database = open_database(settings)
         redis_command = None
         if not settings.redis_url:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="inferq-")))
             redis_command = _redis_command(folder)
             settings = settings.model_copy(update={"redis_url": f"unix://{folder / 'redis.sock'}"})
-        supervisor = Supervisor(settings.as_environment())
+        supervisor = Supervisor(settings.as_environment(), _stop_timeout_s(settings))
+        fleet = Fleet(settings, database, supervisor)
+        cleanup.callback(fleet.withdraw)
         redis: Child | None = None
         cleanup.callback(lambda: supervisor.stop(last=redis))
         if redis_command:
             redis = supervisor.start("Redis", redis_command)
-        # -P keeps files in the current folder from shadowing libraries.
-        python = [sys.executable, "-P", "-m"]
-        supervisor.start("The gateway", [*python, "inferq_api"])
-        for model, model_settings in settings.models.items():
-            for _ in range(model_settings.replicas):
-                supervisor.start(f"A worker for {model}", [*python, "inferq_worker", model])
+        supervisor.start("The gateway", [*PYTHON_MODULE, "inferq_api"])
         print(f"Starting at {settings.gateway_url} with {', '.join(settings.models)}.", flush=True)
-        _supervise(supervisor, settings)
+        _supervise(supervisor, fleet, settings)
 
 
-def _supervise(supervisor: Supervisor, settings: Settings) -> None:
+def run_worker(settings: Settings) -> None:
+    _interrupt_on_sigterm()
+    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+        supervisor = Supervisor(settings.as_environment(), _stop_timeout_s(settings))
+        fleet = Fleet(settings, open_database(settings), supervisor)
+        cleanup.callback(fleet.withdraw)
+        cleanup.callback(supervisor.stop)
+        while True:
+            fleet.tend()
+            time.sleep(_TICK_S)
+
+
+def _stop_timeout_s(settings: Settings) -> float:
+    """How long a process may take to end before it is killed."""
+    return 15
+
+
+def _interrupt_on_sigterm() -> None:
+    for name in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(name, signal.default_int_handler)
+
+
+def _supervise(supervisor: Supervisor, fleet: Fleet, settings: Settings) -> None:
     gateway = Connection(settings.gateway_url, settings.api_key)
     greeted = False
     while True:
         supervisor.restart_the_dead()
+        fleet.tend()
         greeted = greeted or _greet(gateway, settings)
         time.sleep(_TICK_S)
 
 
 def _greet(gateway: Connection, settings: Settings) -> bool:
-    """Once every model has loaded or failed, say so."""
+    """Once every resident model has loaded or failed, say so."""
     try:
         models = gateway.call("GET", "/v1/models")["data"]
     except InferqError:
         return False
-    if any(model["state"] not in ("ready", "failed") for model in models):
+    if any(model["state"] not in ("ready", "failed") for model in models if model["resident"]):
         return False
-    if not (ready := [model for model in models if model["state"] == "ready"]):
+    if not (ready := [model for model in models if model["state"] != "failed"]):
         print("No model could be loaded, so every job will fail. Press Ctrl-C, and fix the cause above.", flush=True)
         return True
-    path, body = _EXAMPLES["image" if "image" in ready[0]["kinds"] else "chat"]
+    source = settings.models.get(ready[0]["id"])
+    draws = "image" in ready[0]["kinds"] or (source and source.engine == "stable-diffusion")
+    path, body = _EXAMPLES["image" if draws else "chat"]
     key = ' -H "Authorization: Bearer $INFERQ_API_KEY"' if settings.api_key else ""
     curl = f"curl -N {gateway.url}{path}{key} -d {shlex.quote(json.dumps({'model': ready[0]['id'], **body}))}"
     print(f"\ninferq is ready at {gateway.url}. Try:\n\n  {curl}\n", flush=True)

@@ -38,12 +38,13 @@ def test_a_worker_paused_past_its_lease_cannot_overwrite_the_result(new_stack, r
     job_id = gateway.submit(chat("a", {"wait": gate}, {"random": 12}))
     gateway.wait_for_text(job_id)
     # Paused while it holds SQLite's write lock, it would stop every writer. Try again if so.
-    while first.process.send_signal(signal.SIGSTOP) or gateway.http.post("/v1/jobs/none/cancel").status_code != 404:
-        first.process.send_signal(signal.SIGCONT)
+    (worker,) = first.children("inferq_worker")
+    while worker.send_signal(signal.SIGSTOP) or gateway.http.post("/v1/jobs/none/cancel").status_code != 404:
+        worker.send_signal(signal.SIGCONT)
     second = new_stack(command=["worker", "scripted"], **shared).start(wait_for=None)
     gate.touch()
     job = gateway.ended(job_id)
-    first.process.send_signal(signal.SIGCONT)
+    worker.send_signal(signal.SIGCONT)
     second.stop()
     assert content(gateway.run(chat("awake"))) == "awake"
     assert (gateway.job(job_id), job["attempts"]) == (job, 2)

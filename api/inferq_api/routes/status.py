@@ -1,15 +1,22 @@
 """Models, workers and health."""
 
+import asyncio
+import time
+
 from fastapi import APIRouter
 from redis import RedisError
 
 from inferq_api.catalog import Catalog
-from inferq_api.gateway import TheGateway
+from inferq_api.gateway import Gateway, TheGateway
 from inferq_api.http import Reply, list_reply
 from inferq_shared.errors import InferqError
 from inferq_shared.jobs import Json
+from inferq_shared.store import residency
 
 router = APIRouter()
+
+_ORDER_TIMEOUT_S = 10
+_ORDER_POLL_S = 0.05
 
 
 @router.get("/health")
@@ -24,9 +31,9 @@ def ready(gateway: TheGateway) -> Reply:
     except RedisError:
         raise InferqError("Redis cannot be reached.", "unavailable") from None
     catalog = gateway.catalog()
-    if not catalog.names or any(catalog.state(name) != "ready" for name in catalog.names):
+    if not catalog.names or any(catalog.state(name) != "ready" for name in catalog.names if catalog.resident(name)):
         # This route needs no key, so it names no model.
-        raise InferqError("Not every model is ready. /v1/models shows their states.", "unavailable")
+        raise InferqError("Not every resident model is ready. /v1/models shows their states.", "unavailable")
     return Reply({"status": "ready"})
 
 
@@ -42,12 +49,38 @@ def get_model(gateway: TheGateway, name: str) -> Reply:
     return Reply(_model(catalog, catalog.resolve(name)))
 
 
+@router.post("/v1/models/{name:path}/load")
+async def load_model(gateway: TheGateway, name: str) -> Reply:
+    """Start loading the model, or try a failed one again. Its `state` shows how that goes."""
+    return await _order(gateway, name, load=True)
+
+
+@router.post("/v1/models/{name:path}/unload")
+async def unload_model(gateway: TheGateway, name: str) -> Reply:
+    """End the model's workers once it has no unfinished job. Its next job loads it again."""
+    return await _order(gateway, name, load=False)
+
+
 @router.get("/v1/workers")
 def list_workers(gateway: TheGateway) -> Reply:
     workers = gateway.catalog().workers
     return list_reply(
         [{"id": w.id, "object": "worker", "model": w.model, "state": w.state, **w.details} for w in workers]
     )
+
+
+async def _order(gateway: Gateway, name: str, load: bool) -> Reply:
+    """Answer once the supervisors have the order, so that a job sent next does not meet the state from before it."""
+    catalog = await asyncio.to_thread(gateway.catalog)
+    name = catalog.resolve(name)
+    if not catalog.supervisors(name):
+        raise InferqError(f"No machine is serving {name}. Start `inferq worker` for it.", "unavailable")
+    ordered_at = await asyncio.to_thread(gateway.database.write, residency.order, name, load)
+    deadline = time.monotonic() + _ORDER_TIMEOUT_S
+    while time.monotonic() < deadline and any(s.details["ordered_at"] < ordered_at for s in catalog.supervisors(name)):
+        await asyncio.sleep(_ORDER_POLL_S)
+        catalog = await asyncio.to_thread(gateway.catalog)
+    return Reply(_model(catalog, name))
 
 
 def _model(catalog: Catalog, name: str) -> Json:
@@ -58,6 +91,7 @@ def _model(catalog: Catalog, name: str) -> Json:
         "created": 0,
         "owned_by": "inferq",
         "state": catalog.state(name),
+        "resident": catalog.resident(name),
         "kinds": catalog.kinds(name),
         "error": error and error.to_json(),
     }

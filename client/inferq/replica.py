@@ -1,0 +1,78 @@
+"""One of a model's workers, from its first start until it is stopped or cannot load."""
+
+import signal
+import sys
+import time
+from collections.abc import Mapping
+
+from inferq.supervisor import PYTHON_MODULE, Child, Process, Supervisor
+from inferq_shared.ids import new_id
+from inferq_shared.store.workers import Worker
+
+MAX_LOAD_CRASHES = 3
+
+
+class Replica:
+    def __init__(self, supervisor: Supervisor, model: str, index: int) -> None:
+        self.index = index
+        self.loaded = False
+        self.error: str | None = None
+        self._supervisor = supervisor
+        self._model = model
+        self._load_crashes = 0
+        self._kill_at: float | None = None
+        self._death_seen = False
+        self._child = Child(f"A worker for {model}", self._spawn)
+
+    @property
+    def dead(self) -> bool:
+        return self._child.process.returncode is not None
+
+    @property
+    def stopping(self) -> bool:
+        return self._kill_at is not None
+
+    def poll(self) -> None:
+        """Call before reading the rows for `observe`, so that they hold a dead worker's last word."""
+        self._child.process.poll()
+
+    def observe(self, rows: Mapping[str, Worker]) -> None:
+        if self.stopping or self.error or self._death_seen:
+            return
+        if row := rows.get(self.worker_id):
+            self.loaded |= row.state == "ready"
+            self.error = row.details["error"]
+        if self.loaded:
+            self._load_crashes = 0
+        elif self.dead and not self.error:
+            self._load_crashes += 1
+            if self._load_crashes == MAX_LOAD_CRASHES:
+                ending = _describe_exit(self._child.process.returncode)
+                self.error = f"Its worker died while loading, {MAX_LOAD_CRASHES} times in a row. It {ending}."
+                print(f"Could not load {self._model}. {self.error}", file=sys.stderr)
+        if self.dead:
+            self._death_seen, self.loaded = True, False
+
+    def tend(self) -> None:
+        if self.error:
+            # A failed load may still hold memory.
+            self.stop()
+        if self._kill_at is None:
+            self._child.restart_if_dead()
+        elif time.monotonic() > self._kill_at:
+            self._child.process.kill()
+
+    def stop(self) -> None:
+        if not self.stopping:
+            self._kill_at = time.monotonic() + self._supervisor.stop_timeout_s
+            self._child.process.terminate()
+
+    def _spawn(self) -> Process:
+        self.worker_id, self.loaded, self._death_seen = new_id("worker_"), False, False
+        return self._supervisor.spawn([*PYTHON_MODULE, "inferq_worker", self._model, str(self.index), self.worker_id])
+
+
+def _describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, as happens when memory runs out"
+    return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"
