@@ -19,8 +19,14 @@ import llama_source
 
 @contextmanager
 def inferq(name: str, **model: object) -> Iterator[OpenAI]:
+    with fleet({name: model}) as client:
+        yield client
+
+
+@contextmanager
+def fleet(models: dict[str, dict[str, object]]) -> Iterator[OpenAI]:
     command = [sys.executable, "-m", "inferq", "up"]
-    with _serve(command, "/ready", INFERQ_MODELS=json.dumps({name: model}, default=str)) as client:
+    with _serve(command, "/ready", INFERQ_MODELS=json.dumps(models, default=str)) as client:
         yield client
 
 
