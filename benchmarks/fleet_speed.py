@@ -72,11 +72,11 @@ def replicas(cpus: list[int], scale: float) -> dict[str, float]:
 
 
 def sharing(cpus: list[int], scale: float) -> dict[str, float]:
-    """Each way has a fresh server, so that both do the same work with no stored answer to reuse."""
+    """Each way has a fresh server, and each model its own prompts, so that no stored answer is reused."""
     with serve("ab", cpus) as client:
-        in_turn = sum(run(client, f"{name}-in-turn", name, 0, scale) for name in "ab")
+        in_turn = sum(run(client, f"{name}-in-turn", name, ord(name), scale) for name in "ab")
     with serve("ab", cpus) as client, ThreadPoolExecutor() as pool:
-        at_once = max(pool.map(lambda name: run(client, f"{name}-at-once", name, 0, scale), "ab"))
+        at_once = max(pool.map(lambda name: run(client, f"{name}-at-once", name, ord(name), scale), "ab"))
     return {"time_at_once_over_in_turn": round(at_once / in_turn, 2)}
 
 
