@@ -1,12 +1,14 @@
 """Loads a replica on its own device and cores, and keeps the worker's details true to them."""
 
+import os
+
 from inferq_shared.process import Loop
 from inferq_shared.settings import Settings
 from inferq_shared.store.workers import Worker
 from inferq_worker.cores import Cores
 from inferq_worker.engines import load_model
 from inferq_worker.engines.base import TextModel
-from inferq_worker.hardware import allowed_cpus, on_gpu, take_device, take_share
+from inferq_worker.hardware import allowed_cpus, on_gpu, take_device, take_share, usable_cores
 from inferq_worker.image.model import ImageModel
 
 _VRAM_INTERVAL_S = 1
@@ -17,6 +19,9 @@ def load_in_place(settings: Settings, worker: Worker, replica: int) -> tuple[Tex
     share = take_share(settings, worker.model, replica)
     device = configured.named_device(replica)
     worker.details |= {"device": device, "cpus": allowed_cpus(), "threads": share.threads}
+    if not configured.threads and share.threads < usable_cores():
+        # Neighbours also compute outside their steps, and OpenMP's long spinning beside them is many times slower.
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     cores = Cores(worker.id)
     cores.needed = not on_gpu(configured, replica)
     cores.work()
