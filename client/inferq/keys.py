@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from inferq.options import Config, DataDir
+
 if TYPE_CHECKING:
     from inferq_shared.store.database import Database
 
 app = typer.Typer(help="Make, list and revoke API keys.", no_args_is_help=True)
 
 Name = Annotated[str, typer.Argument(help="Who or what the key is for.")]
-Config = Annotated[Path | None, typer.Option(help="The settings file.", show_default="inferq.toml")]
-DataDir = Annotated[Path | None, typer.Option(help="Where the SQLite database lives.", show_default="inferq-data")]
 
 
 @app.command()

@@ -123,12 +123,14 @@ def test_parse_fills_a_pydantic_model_and_a_named_tool_is_called(real):
     assert isinstance(call.function.parsed_arguments, Capital)
 
 
-def test_a_job_survives_its_workers_death_and_its_result_a_restart(real):
+def test_a_stream_survives_its_workers_death_and_its_result_a_restart(real):
     body = ask("Write a long essay about rivers.", max_tokens=64)
     expected = answer(real, body)
-    job_id = real.submit(body)
-    real.wait_for_text(job_id)
+    chunks = real.openai.chat.completions.create(**body, stream=True)
+    received = [next(chunks) for _ in range(5)]
     real.children("inferq_worker")[0].kill()
-    assert (content(job := real.ended(job_id)), job["attempts"]) == (expected, 2)
+    received += chunks
+    assert "".join(chunk.choices[0].delta.content or "" for chunk in received) == expected
+    assert (content(job := real.ended(job_id := received[0].id)), job["attempts"]) == (expected, 2)
     real.stop()
     assert real.start(wait_for="/health").job(job_id) == job

@@ -99,7 +99,10 @@ class Planner:
         except InferqError as error:
             raise InferqError(f"Bad setting defaults.{error}") from None
         assert isinstance(defaults, ChatRequest)
-        self._defaults = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"stop", "logprobs"}}
+        self._defaults = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"stop"}}
+        # Completions give this field another meaning.
+        if self._defaults.keys() & {"logprobs", "top_logprobs"}:
+            raise InferqError("Bad setting defaults.logprobs: only a request can ask for them")
         # These end a turn, so they hold beside a request's own.
         self._turn_stops = defaults.stop
         numerics = (settings.engine, settings.dtype, settings.load_in_4bit, settings.strategy)
@@ -114,7 +117,7 @@ class Planner:
         if not all(0 <= token < len(self._model.vocabulary.pieces) for token in request.logit_bias):
             last = len(self._model.vocabulary.pieces) - 1
             raise InferqError(f"logit_bias: token ids run from 0 to {last}", param="logit_bias")
-        prompts = self._format.prompts(request)
+        prompts = self._format.prompts(request, job.owner)
         repeated = (prompt for prompt in prompts for _ in range(request.n))
         sequences = [self._sequence(job, request, prompt, index) for index, prompt in enumerate(repeated)]
         deterministic = not request.temperature or request.seed is not None
@@ -149,7 +152,7 @@ class Planner:
             owner=job.owner,
             tiles=prompt.tiles,
             output=output,
-            grammar=self._grammars.start(lark) if lark else None,
+            grammar=self._grammars.start(lark, job.owner) if lark else None,
             spoken_controls=spoken,
         )
 

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from inferq_shared.constraints import argument_rules, content_rule, literal
 from inferq_shared.errors import InferqError
+from inferq_shared.jobs import DEFAULT_OWNER
 from inferq_shared.requests import ChatRequest, TextRequest
 from inferq_worker.engines.base import Vocabulary
 from inferq_worker.text.reasoning import CLOSE, OPEN
@@ -94,19 +95,19 @@ class Grammars:
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
         self._tokenizer: LLTokenizer | None = None
-        self._compiled: LRUCache[str, LLMatcher] = LRUCache(64)
+        self._compiled: LRUCache[tuple[str, str], LLMatcher] = LRUCache(64)
         self._compiling = threading.Lock()
 
-    def start(self, lark: str) -> Grammar:
+    def start(self, lark: str, owner: str = DEFAULT_OWNER) -> Grammar:
         with self._compiling:
-            if lark not in self._compiled:
+            if (owner, lark) not in self._compiled:
                 ends = sorted(self._vocabulary.end_tokens)
                 self._tokenizer = self._tokenizer or LLTokenizer(
                     TokenizerWrapper(_Tokens(self._vocabulary)), eos_token=ends
                 )
                 limits = LLParserLimits(verbose_errors=False)
-                self._compiled[lark] = LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
-            return Grammar(self._compiled[lark].deep_copy())
+                self._compiled[owner, lark] = LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
+            return Grammar(self._compiled[owner, lark].deep_copy())
 
 
 def marker_tokens(vocabulary: Vocabulary, markers: Iterable[str]) -> dict[str, int]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from inferq_shared.errors import InferqError
+from inferq_shared.jobs import DEFAULT_OWNER
 from inferq_shared.outbound import Network
 from inferq_shared.requests import ChatRequest, CompletionRequest
 from inferq_shared.settings import ModelSettings
@@ -53,9 +54,9 @@ class PromptFormat:
             spellings.add(self._placeholder)
         self._control = re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
-    def prompts(self, request: ChatRequest | CompletionRequest) -> list[Prompt]:
+    def prompts(self, request: ChatRequest | CompletionRequest, owner: str = DEFAULT_OWNER) -> list[Prompt]:
         if isinstance(request, ChatRequest):
-            param, prompts = "messages", [self._chat(request)]
+            param, prompts = "messages", [self._chat(request, owner)]
         else:
             param, prompts = "prompt", [Prompt(self._raw(prompt)) for prompt in request.prompt]
         for prompt in prompts:
@@ -74,7 +75,7 @@ class PromptFormat:
         tokens, start = self._vocabulary.encode(prompt, controls=True), self._vocabulary.start_token
         return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
-    def _chat(self, request: ChatRequest) -> Prompt:
+    def _chat(self, request: ChatRequest, owner: str) -> Prompt:
         if self.template is None:
             raise InferqError("This model has no chat template. Send it a completion instead.", param="messages")
         messages, tools = to_conversation(request, self.template, self._system_prompt, self._image_text)
@@ -86,7 +87,7 @@ class PromptFormat:
         prompt, pending = Prompt([], ending=text[-32:]), first
         for image, following in zip(request.images, after_images, strict=True):
             assert self._images
-            tokens, tiles = flatten(self._images.layout(image.image_url))
+            tokens, tiles = flatten(self._images.layout(image.image_url, owner))
             # Plain text at the layout's edges is tokenised with its neighbours, as it was in training.
             solid = [n for n, token in enumerate(tokens) if token < 0 or token in self._vocabulary.controls]
             prompt.tokens += self._encode(pending + self._spell(tokens[: solid[0]])) + tokens[solid[0] : solid[-1] + 1]

@@ -29,6 +29,10 @@ class Sampler:
         cumulative = weights[tokens].cumsum(dtype=np.float64)
         return int(tokens[cumulative.searchsorted(self._random.random() * cumulative[-1], side="right")])
 
+    def skip(self) -> None:
+        """Every token takes one random number, sampled or not, so that a seed's answer can resume at any point."""
+        self._random.random()
+
     def _lowest_kept(self, weights: Logits) -> float:
         """The smallest weight that survives top_k and then top_p."""
         if 0 < self._top_k < len(weights):

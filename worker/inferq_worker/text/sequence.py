@@ -15,8 +15,6 @@ from inferq_worker.text.penalties import Penalties
 from inferq_worker.text.sampler import Sampler
 from inferq_worker.vision.picture import Tile
 
-_ONE_CANDIDATE = np.zeros(1, np.float32)
-
 
 class Sequence:
     def __init__(
@@ -96,8 +94,7 @@ class Sequence:
         """Add tokens that need no logits."""
         for token in tokens:
             if not self.ended:
-                # Every token takes one random number, so that a seed's answer can be resumed at any point.
-                self._sampler.pick(_ONE_CANDIDATE)
+                self._sampler.skip()
                 self._append(token)
 
     def _append(self, token: int, logprobs: Json | None = None) -> None:

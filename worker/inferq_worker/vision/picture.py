@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
 from inferq_shared.errors import InferqError
+from inferq_shared.jobs import DEFAULT_OWNER
 from inferq_shared.limits import MAX_IMAGE_PIXELS
 
 # Pillow reads many more, one of them by running Ghostscript.
@@ -22,10 +23,12 @@ class Picture:
     data: bytes
     # One small tile, instead of as many as the model would choose.
     low_detail: bool = False
+    # Owners share no cache: how soon an answer came would tell one what another has sent.
+    owner: str = DEFAULT_OWNER
 
     @cached_property
     def key(self) -> bytes:
-        return hashlib.sha256(self.data).digest() + bytes([self.low_detail])
+        return hashlib.sha256(self.data).digest() + bytes([self.low_detail]) + self.owner.encode()
 
     def pixels(self) -> Image.Image:
         """Upright RGB, with transparent areas white."""

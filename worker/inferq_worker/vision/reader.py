@@ -28,8 +28,8 @@ class ImageReader:
         # One picture is decoded at a time, which bounds memory and does each only once.
         self._decoding = threading.Lock()
 
-    def layout(self, image: ImageUrl) -> list[int | Tile]:
-        picture = Picture(self._read(image.url), image.detail == "low")
+    def layout(self, image: ImageUrl, owner: str) -> list[int | Tile]:
+        picture = Picture(self._read(image.url), image.detail == "low", owner)
         with self._decoding:
             if picture.key not in self._layouts:
                 self._layouts[picture.key] = _of(_NO_PICTURE, self._vision.layout(picture))

@@ -1,0 +1,9 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Config = Annotated[Path | None, typer.Option(help="The settings file.", show_default="inferq.toml")]
+DataDir = Annotated[Path | None, typer.Option(help="Where the SQLite database lives.", show_default="inferq-data")]

@@ -1,0 +1,30 @@
+# Targets: gateway, worker-cpu, worker-gpu.
+FROM python:3.12-slim AS base
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 HF_HOME=/models
+RUN useradd --create-home --uid 1000 inferq && install -d -o inferq /models
+WORKDIR /src
+COPY pyproject.toml constraints.txt README.md ./
+COPY api api
+COPY client client
+COPY shared shared
+COPY worker worker
+
+FROM base AS gateway
+RUN pip install -c constraints.txt '.[postgres]'
+USER inferq
+WORKDIR /home/inferq
+
+FROM base AS worker-cpu
+# Add llama-cpp, rwkv or stable-diffusion here. Two of them compile, for the processor that builds the image.
+ARG ENGINES=transformers
+RUN apt-get update && apt-get install -y --no-install-recommends build-essential && rm -rf /var/lib/apt/lists/*
+# PyTorch's own index has the build without CUDA, which is gigabytes smaller.
+RUN pip install -c constraints.txt --index-url https://download.pytorch.org/whl/cpu torch \
+    && pip install -c constraints.txt ".[postgres,${ENGINES}]"
+USER inferq
+WORKDIR /home/inferq
+
+FROM base AS worker-gpu
+RUN pip install -c constraints.txt '.[postgres,transformers,4bit]'
+USER inferq
+WORKDIR /home/inferq
