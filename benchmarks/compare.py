@@ -26,6 +26,7 @@ from inferq_worker.hardware import usable_cores
 TUNED = {
     "classify": (1, ""),
     "docqa": (1, ""),
+    "extract": (16, ""),
     "rewrite": (8, "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8"),
     "chat": (16, ""),
 }
@@ -46,6 +47,7 @@ def contenders(model: str, workload: str) -> dict[str, Contender]:
     return {
         "inferq": Contender(partial(servers.inferq, "model", source=model), None),
         "inferq-requests": Contender(partial(servers.inferq, "model", source=model), 64),
+        "inferq-gguf": Contender(partial(servers.inferq, "model", source=llama_source.gguf(model, "q8_0")), None),
         "llama-default": Contender(partial(peer, []), DEFAULT_SLOTS),
         "llama-tuned": Contender(partial(peer, tuned_flags), slots),
     }

@@ -136,6 +136,8 @@ def _steps(item):
 
 def load(settings, share):
     """A source that is an absolute path is a file to wait for. Each load adds a line to PATH.loads."""
+    # A script acts when its logits are computed, so none may be computed ahead.
+    settings.draft_tokens = 0
     if (gate := Path(settings.source)).is_absolute():
         with gate.with_suffix(".loads").open("a") as loads:
             loads.write("load\n")

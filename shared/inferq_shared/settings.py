@@ -42,6 +42,8 @@ class ModelSettings(BaseModel):
     slots: int = Field(64, ge=1)
     # Prompt tokens in one engine step. Running streams pause for the length of a step.
     step_tokens: int = Field(512, ge=1)
+    # The most tokens guessed ahead from earlier text. It changes speed, never an answer.
+    draft_tokens: int = Field(8, ge=0, le=32)
     # A Jinja template, or the path of a file that ends in .jinja.
     chat_template: str | None = None
     system_prompt: str | None = None

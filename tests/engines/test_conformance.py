@@ -82,7 +82,7 @@ def test_feeding_an_earlier_position_replaces_the_tail_of_that_slot_only(subject
 
 def test_greedy_text_under_the_scheduler_is_the_librarys_own(subject, tokens):
     prompts = [tokens[:150] + tokens[5:9], tokens[:150] + tokens[20:27], tokens[11:30], tokens[:150] + tokens[5:9]]
-    scheduler = Scheduler(subject.engine, step_tokens=64)
+    scheduler = Scheduler(subject.engine, step_tokens=64, draft_tokens=4)
     sequences = [Sequence(subject.model, CompletionRequest(prompt=p, temperature=0, max_tokens=16), p) for p in prompts]
     for sequence in sequences:
         scheduler.add(sequence)

@@ -1,4 +1,9 @@
+import json
 import signal
+import socket
+import sqlite3
+from contextlib import closing
+from pathlib import Path
 
 import openai
 import pytest
@@ -6,7 +11,7 @@ import pytest
 import chaos
 from harness import content, line, text_of, until
 from inferq_api.dispatch.outbox import WINDOW
-from inferq_shared.broker import Broker, model_queue
+from inferq_shared.broker import TASK_NAME, Broker, make_celery, model_queue
 from inferq_shared.store.jobs import MAX_CRASHES
 from scripted import chat
 
@@ -146,3 +151,38 @@ def test_old_results_are_pruned_only_when_asked(new_stack, gate):
     stack.start_batch([line(1, chat("old"))])
     until(lambda: not stack.openai.files.list().data)
     assert ([job["id"] for job in stack.jobs()], stack.openai.batches.list().data) == ([running], [])
+
+
+def test_a_stalled_subscriber_holds_up_neither_the_job_nor_other_readers(stack, gate):
+    job_id = stack.submit(chat("a", {"wait": gate}, {"random": 600}, n=4, logprobs=True, top_logprobs=20))
+    with socket.socket() as stalled:
+        stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)
+        stalled.connect(("127.0.0.1", stack.port))
+        stalled.sendall(f"GET /v1/jobs/{job_id}/events HTTP/1.0\r\nHost: localhost\r\n\r\n".encode())
+        stalled.recv(1, socket.MSG_PEEK)
+        gate.touch()
+        events = stack.events(job_id)
+        assert len(text_of(events)) == 4 * 601
+        assert stalled.makefile("rb").read().count(b"event: delta") == 4 * 601
+
+
+def test_a_worker_refuses_a_pickled_message(new_stack, redis_server):
+    stack = new_stack(redis_url=redis_server.url).start()
+    make_celery(redis_server.url).send_task(TASK_NAME, ["job_0"], queue=model_queue("scripted"), serializer="pickle")
+    until(lambda: "Refusing to deserialize" in stack.log.read_text())
+    assert content(stack.run(chat("next"))) == "next"
+
+
+def test_a_database_of_the_first_schema_gives_every_job_back(new_stack):
+    stack, data = new_stack(), Path(__file__).parents[1] / "data"
+    (stack.folder / "inferq-data").mkdir()
+    with closing(sqlite3.connect(stack.folder / "inferq-data/inferq.db")) as connection:
+        connection.executescript((data / "first_schema.sql").read_text("utf-8"))
+    expected = json.loads((data / "first_schema.json").read_text("utf-8"))
+    stack.start().http.headers["Authorization"] = f"Bearer {expected['key']}"
+    for path, stored in expected["objects"].items():
+        assert stored.items() <= stack.http.get(path).json().items()
+    for path, text in expected["contents"].items():
+        assert stack.http.get(path).text == text
+    assert [text_of(stack.events(job_id)) for job_id in expected["streams"]] == list(expected["streams"].values())
+    assert [content(stack.ended(job_id)) for job_id in expected["unfinished"]] == ["later"] * 2

@@ -1,3 +1,4 @@
+import hashlib
 import zlib
 
 import numpy as np
@@ -14,7 +15,9 @@ from scripted import Vocabulary
 
 
 def successor(tokens):
-    return zlib.crc32(bytes(tokens)) % 26 + ord("a")
+    """Mostly a repeat, so that drafts are tried, and are sometimes wrong."""
+    digest = zlib.crc32(bytes(tokens))
+    return int(tokens[-7]) if len(tokens) > 7 and digest % 10 else digest % 26 + ord("a")
 
 
 class HashingEngine:
@@ -91,7 +94,7 @@ def test_every_answer_is_right_whatever_the_arrivals_memory_and_cancellations(
     actions, capacity, slots, step_tokens, rewinds
 ):
     engine = HashingEngine(capacity, slots, rewinds)
-    scheduler = Scheduler(engine, step_tokens)
+    scheduler = Scheduler(engine, step_tokens, draft_tokens=4)
     sequences = []
     for prompt, max_tokens, priority, steps, cancel in actions:
         sequences.append(add(scheduler, engine, prompt, max_tokens, priority))
@@ -101,7 +104,7 @@ def test_every_answer_is_right_whatever_the_arrivals_memory_and_cancellations(
             scheduler.remove(sequences.pop(cancel))
     finish(scheduler)
     assert [sequence.tokens for sequence in sequences] == [expected_tokens(sequence) for sequence in sequences]
-    assert max(engine.steps, default=0) <= step_tokens + slots
+    assert max(engine.steps, default=0) <= step_tokens + 5 * slots
 
 
 def test_an_engine_that_cannot_rewind_keeps_a_prefix_that_has_come_twice():
@@ -122,6 +125,20 @@ def test_prefixes_that_arrive_together_are_computed_once_at_every_level():
     finish(scheduler)
     assert sum(engine.steps) == 100 + 2 * 50 + 6
     assert [sequence.cached_tokens for sequence in sequences] == [0, 150, 150, 100, 150, 150]
+
+
+def test_drafts_save_steps_where_text_repeats_and_cost_nothing_where_it_does_not(monkeypatch):
+    def steps():
+        engine = HashingEngine(5000)
+        scheduler = Scheduler(engine, 64, draft_tokens=8)
+        sequence = add(scheduler, engine, b"a", 600)
+        finish(scheduler)
+        assert sequence.tokens == expected_tokens(sequence)
+        return engine.steps
+
+    assert len(steps()) < 400
+    monkeypatch.setitem(globals(), "successor", lambda tokens: hashlib.md5(bytes(tokens)).digest()[0] % 8 + ord("a"))
+    assert sum(steps()) < 610
 
 
 def test_a_long_prompt_does_not_stop_a_running_answer():

@@ -4,13 +4,15 @@ import bisect
 import itertools
 import logging
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple, cast
 
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.process import log_failure
 from inferq_worker.engines.base import Engine, Feed, Logits
+from inferq_worker.text.drafts import Drafter, Odds
 from inferq_worker.text.sequence import Sequence
 from inferq_worker.text.slots import Slots
 
@@ -31,11 +33,14 @@ class Prefix(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, step_tokens: int) -> None:
+    def __init__(self, engine: Engine, step_tokens: int, draft_tokens: int = 0) -> None:
         self._engine = engine
         self._max_running = engine.slots // 2
         self._step_tokens = step_tokens
         self._slots = Slots(engine)
+        # A wrong draft has to be taken back.
+        self._draft_tokens = draft_tokens if engine.rewinds else 0
+        self._odds: defaultdict[tuple[str, bool], Odds] = defaultdict(Odds)
         self._arrivals = itertools.count()
         self._waiting: list[Sequence] = []
         self._running: dict[int, Sequence] = {}
@@ -48,6 +53,8 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         sequence.arrival = next(self._arrivals)
+        if self._draft_tokens:
+            sequence.drafter = Drafter(sequence.tokens, self._odds[sequence.owner, sequence.greedy])
         bisect.insort(self._waiting, sequence, key=_order)
 
     def remove(self, sequence: Sequence) -> None:
@@ -151,8 +158,14 @@ class Scheduler:
             if count and sequence not in self._following:
                 budget -= count if unread > 1 else 0
                 tokens = sequence.tokens[sequence.computed : sequence.computed + count]
-                feeds.append(Feed(sequence.slot, sequence.computed, tokens, int(count == unread), sequence.tiles))
+                draft = self._draft(sequence) if count == unread else []
+                logits = int(count == unread) + len(draft)
+                feeds.append(Feed(sequence.slot, sequence.computed, tokens + draft, logits, sequence.tiles))
         return feeds
+
+    def _draft(self, sequence: Sequence) -> list[int]:
+        room = min(self._draft_tokens, sequence.max_length - len(sequence.tokens) - 1)
+        return sequence.drafter.draft(room) if sequence.drafter else []
 
     def _chunk_length(self, sequence: Sequence, allowed: int) -> int:
         """Stop at the next snapshot, and never inside a tile."""
@@ -166,7 +179,7 @@ class Scheduler:
 
     def _run(self, feeds: list[Feed]) -> list[Sequence]:
         try:
-            rows = iter(self._engine.feed(feeds))
+            rows = self._engine.feed(feeds)
         except Exception as error:
             if len(feeds) == 1:
                 return [self._blame(self._running[feeds[0].slot], error)]
@@ -175,22 +188,18 @@ class Scheduler:
         # Run them one by one, so that only the job at fault fails.
         return [sequence for feed in feeds for sequence in self._run([feed])]
 
-    def _record(self, feeds: list[Feed], rows: Iterator[Logits]) -> list[Sequence]:
+    def _record(self, feeds: list[Feed], rows: Logits) -> list[Sequence]:
         changed = []
         for feed in feeds:
             sequence = self._running[feed.slot]
-            sequence.computed += len(feed.tokens)
+            known = len(feed.tokens) - max(0, feed.logits - 1)
+            sequence.computed += known
             if not self._engine.rewinds and sequence.computed in sequence.snapshots:
                 self._slots.snapshot(feed.slot, sequence.tokens[: sequence.computed])
             if feed.logits:
                 changed.append(sequence)
-                try:
-                    sequence.advance(next(rows))
-                except InferqError as error:
-                    sequence.error = error
-                except Exception as error:
-                    log_failure(log, "Sampling failed", error)
-                    sequence.error = InferqError(f"Sampling failed: {describe(error)}", "engine_error")
+                _advance(sequence, rows[: feed.logits], feed.tokens[known:])
+                rows = rows[feed.logits :]
         return changed
 
     def _blame(self, sequence: Sequence, error: Exception) -> Sequence:
@@ -215,6 +224,24 @@ class Scheduler:
         sequence.slot, sequence.computed = -1, 0
         for follower in [other for other, prefix in self._following.items() if prefix.slot == slot]:
             self._pause(follower)
+
+
+def _advance(sequence: Sequence, rows: Logits, draft: Iterable[int]) -> None:
+    """Sample as if there were no draft. While the answer agrees with it, the next logits are already there."""
+    try:
+        sequence.advance(rows[0])
+        for guess, logits in zip(draft, rows[1:], strict=True):
+            if sequence.ended or sequence.tokens[sequence.computed] != guess:
+                break
+            sequence.computed += 1
+            # A grammar may have forced the token after it.
+            if sequence.computed == len(sequence.tokens):
+                sequence.advance(logits)
+    except InferqError as error:
+        sequence.error = error
+    except Exception as error:
+        log_failure(log, "Sampling failed", error)
+        sequence.error = InferqError(f"Sampling failed: {describe(error)}", "engine_error")
 
 
 def _reserved_length(sequence: Sequence) -> int:

@@ -8,6 +8,7 @@ from inferq_shared.errors import InferqError
 from inferq_shared.jobs import DEFAULT_OWNER, Json
 from inferq_shared.requests import ChatRequest, TextRequest
 from inferq_worker.engines.base import Logits, TextModel
+from inferq_worker.text.drafts import Drafter
 from inferq_worker.text.grammar import Grammar
 from inferq_worker.text.logprobs import Logprobs
 from inferq_worker.text.output import Output
@@ -33,6 +34,7 @@ class Sequence:
     ) -> None:
         self.priority = priority
         self.owner = owner
+        self.greedy = not request.temperature
         # Its place among the job's choices.
         self.index = index
         # The prompt, then the answer so far.
@@ -55,6 +57,7 @@ class Sequence:
         self.snapshots: set[int] = set()
         self.cached_tokens = 0
         self.started_at: float | None = None
+        self.drafter: Drafter | None = None
 
         chat = isinstance(request, ChatRequest)
         self._vocabulary = model.vocabulary
