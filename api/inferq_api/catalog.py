@@ -1,5 +1,6 @@
 """Which models take jobs, and how each is doing."""
 
+import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, get_args
 
@@ -12,6 +13,9 @@ from inferq_shared.store.workers import Worker
 
 # A model is in the first of these that a worker or a supervisor reports. So it has failed only if nobody can load it.
 _STATES = ("unloading", "ready", "loading", "unloaded", "failed")
+# A machine that could serve a model is waited for this long, before another's failure to load it ends its jobs.
+_AWAY_PATIENCE_S = 300
+_HOST = socket.gethostname()
 
 
 class Catalog:
@@ -19,9 +23,16 @@ class Catalog:
         self._configured = configured
         self._alive = [worker for worker in workers if worker.alive]
         self.workers = [worker for worker in self._alive if not is_supervisor(worker)]
-        # A gateway with no models of its own keeps taking jobs for a model whose workers are away.
-        announced = self._alive if configured else workers
-        self.names = list(dict.fromkeys([*configured, *(worker.model for worker in announced)]))
+        self._rows = workers
+        # A model whose workers are away keeps taking jobs, unless it was this machine's and is no longer configured.
+        away = [row.model for row in workers if not configured or row.details.get("host", _HOST) != _HOST]
+        self.names = list(dict.fromkeys([*configured, *(row.model for row in self._alive), *away]))
+
+    @property
+    def ready(self) -> bool:
+        """Whether every resident model that is configured here or has a living worker can serve."""
+        expected = {*self._configured, *(row.model for row in self._alive)}
+        return bool(expected) and all(self.state(name) == "ready" for name in expected if self.resident(name))
 
     def admit(self, kind: Kind, body: Any) -> tuple[Kind, str]:
         """Check a request as far as can be done without its model. Returns its true kind, and the model."""
@@ -77,6 +88,9 @@ class Catalog:
         if any(supervisor.state == "loaded" for supervisor in self.supervisors(name)):
             # One machine's unloading says nothing of the model while another keeps it.
             states.discard("unloading")
+        others = (row for row in self._rows if row.model == name and is_supervisor(row) and not row.details["error"])
+        if any(row.silent_s < _AWAY_PATIENCE_S for row in others):
+            states.discard("failed")
         return next((state for state in _STATES if state in states), "away")
 
     def load_error(self, name: str) -> InferqError | None:

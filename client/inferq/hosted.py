@@ -48,7 +48,7 @@ class Hosted:
             largest = max((row.details for row in serving), key=lambda details: details["memory_bytes"])
             self.reported = {key: largest[key] for key in ("kinds", *_SIZE_KEYS) if key in largest}
             self._loaded_at = self._loaded_at or now
-        if work.unfinished or work.newest_job_id != self._work.newest_job_id or not self._loaded_at:
+        if work.unfinished or work.tally != self._work.tally or not self._loaded_at:
             self._active_at = now
         self._work = work
         if order and order != self._order:

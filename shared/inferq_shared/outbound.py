@@ -62,7 +62,7 @@ async def request(
                 else:
                     yield response
                     return
-    except (httpx.HTTPError, OSError, OverflowError) as error:
+    except (httpx.HTTPError, OSError, OverflowError, UnicodeError) as error:
         raise InferqError(describe(error)) from None
 
 

@@ -1,6 +1,7 @@
 import json
 import signal
 import subprocess
+from functools import partial
 
 import openai
 import pytest
@@ -160,7 +161,11 @@ def test_the_command_writes_answers_and_errors_in_input_order(stack, tmp_path):
 def test_the_command_picks_up_its_batch_after_ctrl_c(stack, tmp_path, gate):
     (tmp_path / "in.jsonl").write_bytes(jsonl([line(1, chat({"wait": gate}, "late"))]))
     arguments, receipt = ["batch", "in.jsonl", "-o", "out.jsonl"], tmp_path / "out.jsonl.pending"
-    first = subprocess.Popen([*INFERQ, *arguments], cwd=tmp_path, env=environment(INFERQ_URL=stack.url))
+    # A test run that was started in the background would pass on its deafness to Ctrl-C.
+    hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    first = subprocess.Popen(
+        [*INFERQ, *arguments], cwd=tmp_path, env=environment(INFERQ_URL=stack.url), preexec_fn=hearing
+    )
     batch_id = until(lambda: receipt.exists() and receipt.read_text()).split()[1]
     first.send_signal(signal.SIGINT)
     assert first.wait(30) != 0

@@ -101,6 +101,8 @@ def test_a_webhook_to_a_private_address_is_refused(stack, receiver):
     job_id = stack.submit(chat(), webhook_url=receiver.url.replace("127.0.0.1", "2130706433"))
     until(lambda: f"{job_id} failed: 2130706433 is not a public address" in stack.log.read_text())
     assert receiver.received.empty()
+    job_id = stack.submit(chat(), webhook_url="http://a..test/")
+    until(lambda: f"{job_id} failed: UnicodeError" in stack.log.read_text())
 
 
 def test_metrics_count_queues_tokens_reuse_and_failures(new_stack, gate, tmp_path):

@@ -14,7 +14,7 @@ from scripted import TEMPLATE, TOKENS, Engine, Vocabulary, chat
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}
 CLOSED_CITY = {**CITY, "additionalProperties": False}
-JOB = SimpleNamespace(id="job", kind="chat", priority=0, created_at=0, model="scripted")
+JOB = SimpleNamespace(owner="", id="job", kind="chat", priority=0, created_at=0, model="scripted")
 
 
 class CountingEngine(Engine):

@@ -4,11 +4,15 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
+from inferq_api.catalog import Catalog
+from inferq_api.dispatch.outbox import Outbox
+from inferq_api.dispatch.rescue import Rescue
+from inferq_shared.broker import Broker
 from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.jobs import Outcome
 from inferq_shared.settings import Settings
-from inferq_shared.store import jobs, tables
+from inferq_shared.store import batches, files, jobs, tables
 from inferq_shared.store.database import open_database
 
 ERROR = InferqError("no").to_json()
@@ -91,3 +95,24 @@ def test_a_write_that_fails_spoils_none_committed_with_it(database):
     with ThreadPoolExecutor(16) as pool:
         job_ids = set(pool.map(write, range(64))) - {None}
     assert len(database.read(jobs.unfinished_among, job_ids)) == 32
+
+
+def test_a_batch_that_another_gateway_has_begun_to_fill_is_not_refused(database):
+    files.write(database, "file-1", "", "in", "batch", [b"x"])
+    database.write(files.set_state, "file-1", "ready")
+    batch = database.write(batches.create, "file-1", "", endpoint="/v1/completions", completion_window="24h")
+    line = batches.Line("a", 0, "completion", "m", {})
+    assert [database.write(batches.append_lines, batch, 0, [line]) for _ in range(2)] == [True, False]
+    database.write(batches.refuse, batch.id, [ERROR])
+    assert database.read(batches.get, batch.id, "").status == "validating"
+
+
+def test_after_an_outage_living_workers_get_time_to_renew_but_only_once(database, redis_server):
+    broker = Broker(redis_server.url)
+    rescue, job_id = Rescue(database, broker, Outbox(broker)), submit(database)
+    claim(database, job_id, lease_s=-1)
+    rescue.run(Catalog({}, []))
+    assert database.write(jobs.renew, [(job_id, 1)], -1) == {(job_id, 1)}
+    rescue._looked_at -= 60
+    rescue.run(Catalog({}, []))
+    assert database.read(jobs.get, job_id, "").status == "queued"

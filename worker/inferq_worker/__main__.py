@@ -4,13 +4,14 @@ import signal
 import socket
 import sys
 import threading
+import time
 from concurrent.futures import Future
 
 from inferq_shared.broker import connect_redis
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.process import run_process
 from inferq_shared.settings import Settings, inherited_settings
-from inferq_shared.store.database import open_database
+from inferq_shared.store.database import Database, open_database
 from inferq_shared.store.workers import Worker
 from inferq_worker.consumer import consume
 from inferq_worker.engines.base import TextModel
@@ -35,7 +36,7 @@ def main(name: str, replica: int, worker_id: str) -> None:
     publisher = Publisher(redis)
     details = {"host": socket.gethostname(), "pid": os.getpid(), "device": None, "cpus": None, "error": None}
     worker = Worker(worker_id, name, "loading", 2 * settings.models[name].slots, details)
-    database = open_database(settings)
+    database = _wait_for_database(settings)
     leases = Leases(database, worker, settings.lease_s, publisher.publish)
     leases.start(redis)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -52,13 +53,27 @@ def main(name: str, replica: int, worker_id: str) -> None:
             signal.pause()
         else:
             runner = loaded.result()
-            task = Task(leases, runner, Reuse(database, runner, settings.reuse_answers_s), redis)
+            task = Task(
+                leases, runner, Reuse(database, runner, settings.reuse_answers_s), redis, settings.hang_timeout_s
+            )
             consume(settings.broker_url, worker, leases, task, settings.drain_s)
     except KeyboardInterrupt:
         pass
     leases.set_state("stopped")
     # The engine's thread may be inside native code, which does not survive the interpreter's shutdown.
     os._exit(0)
+
+
+def _wait_for_database(settings: Settings) -> Database:
+    """Exiting would look like a model that cannot load, and fail its queue."""
+    while True:
+        try:
+            return open_database(settings)
+        except InferqError as error:
+            if error.code != "unavailable":
+                raise
+            log.warning("%s", error)
+            time.sleep(1)
 
 
 def _host_model(settings: Settings, worker: Worker, replica: int, publisher: Publisher, loaded: Future[Runner]) -> None:

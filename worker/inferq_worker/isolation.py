@@ -14,11 +14,15 @@ class Isolation:
         self._together: set[Attempt] = set()
         self._one_at_a_time = threading.Lock()
         self._clearing = False
+        self._joining = 0
 
     def join(self, attempts: Iterable[Attempt]) -> None:
         """Wait until these may run beside others."""
         with self._changed:
+            self._joining += 1
             self._changed.wait_for(lambda: not self._clearing)
+            self._joining -= 1
+            self._changed.notify_all()
             for attempt in attempts:
                 self._together.add(attempt)
                 attempt.outcome.add_done_callback(partial(self._leave, attempt))
@@ -27,6 +31,8 @@ class Isolation:
     def alone(self) -> Iterator[None]:
         with self._one_at_a_time:
             with self._changed:
+                # Those who waited for the last one go first, so that a row of suspects starves nobody.
+                self._changed.wait_for(lambda: not self._joining)
                 self._clearing = True
                 self._changed.wait_for(lambda: not self._together)
             try:

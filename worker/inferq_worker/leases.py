@@ -58,15 +58,18 @@ class Leases:
     def store(self, attempts: list[Attempt]) -> None:
         """Store settled attempts' outcomes, waiting for the database if it is away."""
         outcomes = [attempt.outcome.result() for attempt in attempts]
-        try:
-            ended = self._finish(outcomes)
-        finally:
-            self._held.difference_update(attempts)
+        ended = self._finish(outcomes)
+        self.let_go(attempts)
         self.publish(News(ended_job_ids=ended, wake_dispatch=any(attempt.job.batch_id for attempt in attempts)))
         for outcome in outcomes:
             # An error's message may quote the prompt, so only its code is logged.
             if outcome.job.id in ended and (outcome.error or not outcome.job.batch_id):
                 log.info("%s %s", outcome.job.id, f"failed: {outcome.error['code']}" if outcome.error else "succeeded")
+
+    def let_go(self, attempts: list[Attempt]) -> None:
+        for attempt in attempts:
+            attempt.give_up()
+        self._held.difference_update(attempts)
 
     def put_on_trial(self, attempt: Attempt) -> None:
         """Record that the job is about to run alone, so that a crash now counts against it."""

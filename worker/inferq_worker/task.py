@@ -18,6 +18,7 @@ from inferq_worker.isolation import Isolation
 from inferq_worker.leases import Leases
 from inferq_worker.reuse import Reuse
 from inferq_worker.runner import Runner
+from inferq_worker.watchdog import Deadlines
 
 log = logging.getLogger(__name__)
 
@@ -28,12 +29,13 @@ _SUSPECT_AFTER_LOST_LEASES = 2
 
 
 class Task:
-    def __init__(self, leases: Leases, runner: Runner, reuse: Reuse, redis: Redis) -> None:
+    def __init__(self, leases: Leases, runner: Runner, reuse: Reuse, redis: Redis, hang_timeout_s: float) -> None:
         self._leases = leases
         self._runner = runner
         self._reuse = reuse
         self._redis = redis
         self._isolation = Isolation()
+        self._deadlines = Deadlines(hang_timeout_s)
 
     def run(self, job_ids: list[str]) -> None:
         try:
@@ -41,6 +43,15 @@ class Task:
         except InferqError as error:
             log.warning("Could not claim %s. It will be sent again. %s", job_ids[0], error)
             return
+        attempts = list(claimed)
+        try:
+            self._run(claimed)
+        finally:
+            # After an unforeseen error, these leases must lapse, so that the jobs run again.
+            self._leases.let_go(attempts)
+            self._reuse.forget(attempts)
+
+    def _run(self, claimed: dict[Attempt, Json]) -> None:
         suspects = {a: claimed.pop(a) for a in list(claimed) if a.job.lost_leases >= _SUSPECT_AFTER_LOST_LEASES}
         self._isolation.join(claimed)
         self._see_through(claimed)
@@ -69,7 +80,8 @@ class Task:
                 if attempt.job.kind not in self._runner.kinds:
                     raise wrong_kind(attempt.job.model, attempt.job.kind)
                 if not attempt.outcome.done():
-                    work = self._runner.prepare(attempt.job, body)
+                    with self._deadlines.watching(attempt.job.id):
+                        work = self._runner.prepare(attempt.job, body)
                     news.fragments += [] if attempt.job.batch_id else self._begin(attempt, work)
                     prepared[attempt] = work
             except InferqError as error:

@@ -9,6 +9,7 @@ from inferq_api.catalog import Catalog
 from inferq_api.dispatch.batch_input import split_lines, survey, to_line
 from inferq_api.quota import Quota
 from inferq_shared.errors import InferqError
+from inferq_shared.ids import new_id
 from inferq_shared.process import Loop
 from inferq_shared.store import batches, files
 from inferq_shared.store.batches import Batch, Line
@@ -28,11 +29,18 @@ class BatchFiles:
         self._database = database
         self._catalog = catalog
         self._quota = quota
+        self._begun_file_ids: list[str] = []
         self._on_lines_added = on_lines_added
         loop = Loop("batch files", self._turn, interval_s=5)
         self.start, self.stop, self.wake = loop.start, loop.stop, loop.wake
 
     def _turn(self) -> None:
+        # First, so that a retry on a full disk has the room that the last try took.
+        if self._begun_file_ids:
+            self._database.write(files.abandon, self._begun_file_ids)
+            self._begun_file_ids = []
+        for file_id in self._database.read(files.garbage):
+            self._database.write(files.erase, file_id)
         for batch in self._database.read(batches.needing_file_work):
             try:
                 if batch.status == "validating":
@@ -43,8 +51,6 @@ class BatchFiles:
                 log.warning("Could not process %s. It will be tried again. %s", batch.id, error)
             except Exception:
                 log.exception("Could not process %s. It will be tried again.", batch.id)
-        for file_id in self._database.read(files.garbage):
-            self._database.write(files.erase, file_id)
 
     def _read_input(self, batch: Batch) -> None:
         found = survey(split_lines(files.read(self._database, batch.input_file_id)))
@@ -56,7 +62,7 @@ class BatchFiles:
                 raise
             found.errors.append({"code": error.code, "message": error.message, "param": None, "line": None})
         if found.errors:
-            self._database.write(batches.move, batch.id, "validating", "failed", errors=found.errors)
+            self._database.write(batches.refuse, batch.id, found.errors)
             return
         start = batch.total
         for lines in self._line_groups(batch, found.ranks):
@@ -92,4 +98,6 @@ class BatchFiles:
 
     def _write_file(self, batch: Batch, which: str) -> str:
         records = result_lines(self._database, batch, ["succeeded"] if which == "output" else ["failed", "cancelled"])
-        return files.write(self._database, batch.owner, f"{batch.id}_{which}.jsonl", "batch_output", records)
+        self._begun_file_ids.append(file_id := new_id("file-"))
+        files.write(self._database, file_id, batch.owner, f"{batch.id}_{which}.jsonl", "batch_output", records)
+        return file_id

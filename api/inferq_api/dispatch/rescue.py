@@ -2,6 +2,9 @@
 
 import logging
 import time
+from collections.abc import Sequence
+
+from sqlalchemy import Connection
 
 from inferq_api.catalog import Catalog
 from inferq_api.dispatch.outbox import Outbox
@@ -11,8 +14,11 @@ from inferq_shared.store.database import Database
 
 log = logging.getLogger(__name__)
 
-# After a gap in which the database may have been away, living workers get this long to renew their leases.
-_OUTAGE_S = 3
+# A longer gap between two looks at the leases may be a database outage, in which no worker could renew.
+_OUTAGE_S = 2
+_REPRIEVE_S = 3
+# Ahead of the backlog: someone may be watching its stream.
+_INTERRUPTED_PRIORITY = 0
 
 
 class Rescue:
@@ -23,28 +29,34 @@ class Rescue:
         self._broker = broker
         self._outbox = outbox
         self._oldest: dict[str, str] = {}
-        self._ran_at = self._patient_until = -float("inf")
+        self._looked_at = self._reprieved_at = -float("inf")
 
     def run(self, catalog: Catalog) -> None:
         for model in catalog.names:
-            if error := catalog.load_error(model):
+            if (error := catalog.load_error(model)) and self._database.read(queues.has_waiting, model):
                 self._database.write(jobs.fail_queued, model, error)
-        now = time.monotonic()
-        if now - self._ran_at > _OUTAGE_S:
-            self._patient_until = now + _OUTAGE_S
-        self._ran_at = now
-        if now >= self._patient_until:
-            self._requeue_expired()
+        if self._database.read(jobs.has_expired_leases):
+            self._settle_expired()
+        self._looked_at = time.monotonic()
         self._find_lost({worker_queue(worker.id) for worker in catalog.workers})
 
-    def _requeue_expired(self) -> None:
-        if not self._database.read(jobs.has_expired_leases):
+    def _settle_expired(self) -> None:
+        def settle(connection: Connection) -> Sequence[tuple[str, str | None]] | None:
+            # Judged here, since the wait for the write lock may itself have been the outage. Never twice in a row,
+            # so that a gateway that is merely slow still rescues.
+            now = time.monotonic()
+            if now - self._looked_at > _OUTAGE_S and now - self._reprieved_at > 5 * _REPRIEVE_S:
+                jobs.extend_expired(connection, _REPRIEVE_S)
+                return None
+            return jobs.requeue_expired(connection)
+
+        if (requeued := self._database.write(settle)) is None:
+            self._reprieved_at = time.monotonic()
             return
-        requeued = self._database.write(jobs.requeue_expired)
         log.warning("A worker went silent. %d of its jobs will run again.", len(requeued))
-        for job_id, queue, priority in requeued:
+        for job_id, queue in requeued:
             if queue:
-                self._outbox.put_first(queue, [(job_id, priority)])
+                self._outbox.add(queue, _INTERRUPTED_PRIORITY, job_id)
 
     def _find_lost(self, live_worker_queues: set[str]) -> None:
         backlogs = self._database.read(queues.backlogs)
@@ -63,6 +75,8 @@ class Rescue:
             present = self._broker.waiting_job_ids(queue).union(*unsent)
             lost = [job for job in self._database.read(queues.waiting, queue) if job.id not in present]
             if not holds_lines:
-                self._outbox.put_first(queue, [(job.id, job.priority) for job in lost])
+                self._outbox.put_first(
+                    queue, [(job.id, _INTERRUPTED_PRIORITY if job.attempts else job.priority) for job in lost]
+                )
             elif lost:
                 self._database.write(queues.hold_back, queue, [job.id for job in lost])

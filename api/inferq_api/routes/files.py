@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict
 from inferq_api.access import Owner
 from inferq_api.gateway import TheGateway
 from inferq_api.http import Reply, deleted_reply, list_reply
+from inferq_shared.ids import new_id
 from inferq_shared.jobs import Json
 from inferq_shared.limits import MAX_FILE_BYTES, too_large
 from inferq_shared.store import files
@@ -31,7 +32,8 @@ def upload_file(
     if (upload.file.size or 0) > MAX_FILE_BYTES:
         raise too_large("file", MAX_FILE_BYTES)
     content = iter(lambda: upload.file.file.read(files.CHUNK_BYTES), b"")
-    file_id = files.write(gateway.database, owner, upload.file.filename or "upload", upload.purpose, content)
+    file_id = new_id("file-")
+    files.write(gateway.database, file_id, owner, upload.file.filename or "upload", upload.purpose, content)
     gateway.database.write(files.set_state, file_id, "ready")
     return get_file(gateway, owner, file_id)
 

@@ -30,8 +30,7 @@ def ready(gateway: TheGateway) -> Reply:
         gateway.redis.ping()
     except RedisError:
         raise InferqError("Redis cannot be reached.", "unavailable") from None
-    catalog = gateway.catalog()
-    if not catalog.names or any(catalog.state(name) != "ready" for name in catalog.names if catalog.resident(name)):
+    if not gateway.catalog().ready:
         # This route needs no key, so it names no model.
         raise InferqError("Not every resident model is ready. /v1/models shows their states.", "unavailable")
     return Reply({"status": "ready"})

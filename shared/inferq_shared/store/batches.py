@@ -103,6 +103,12 @@ def move(connection: Connection, /, batch_id: str, origin: str, status: str, **v
     return moved is not None
 
 
+def refuse(connection: Connection, batch_id: str, errors: list[Json]) -> None:
+    """Fail a batch, unless another gateway has accepted it and begun to add its lines."""
+    if not get(connection, batch_id, None).total:
+        move(connection, batch_id, "validating", "failed", errors=errors)
+
+
 def cancel(connection: Connection, batch_id: str, owner: str) -> tuple[Batch, list[str]]:
     """Cancel the unfinished lines. Returns the batch and their job ids."""
     status = get(connection, batch_id, owner).status

@@ -59,6 +59,12 @@ class Database:
         if self.engine.dialect.name == "sqlite":
             event.listen(self.engine, "connect", _configure_sqlite)
         self._writes: SimpleQueue[_Write] = SimpleQueue()
+
+    def migrate(self) -> None:
+        """Call once, before any write."""
+        done: Future[None] = Future()
+        self._commit([(_migrate, done)])
+        done.result()
         threading.Thread(target=self._write_forever, name="writer", daemon=True).start()
 
     def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -104,7 +110,7 @@ def open_database(settings: Settings) -> Database:
     """Connect, and bring the schema up to date."""
     try:
         database = Database(settings.database_url or f"sqlite:///{_private_file(settings.data_dir / 'inferq.db')}")
-        database.write(_migrate)
+        database.migrate()
     except (ArgumentError, CommandError, ImportError, OSError) as error:
         raise InferqError(f"Cannot open the database: {error}") from None
     except DatabaseError as error:

@@ -1,12 +1,11 @@
 """Files, kept in the database in chunks, so that gateways share no disk and no write holds the lock for long."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from inferq_shared.errors import InferqError, not_found
-from inferq_shared.ids import new_id
 from inferq_shared.store.database import Database
 from inferq_shared.store.paging import Page, read_page
 from inferq_shared.store.tables import batches, file_chunks, files, now
@@ -16,14 +15,12 @@ CHUNK_BYTES = 2**20
 _ABANDONED_AFTER_S = 24 * 3600
 
 
-def write(database: Database, owner: str, filename: str, purpose: str, content: Iterable[bytes]) -> str:
-    """Store a file, and return its id. It stays hidden until its state is set to ready."""
-    file_id = new_id("file-")
+def write(database: Database, file_id: str, owner: str, filename: str, purpose: str, content: Iterable[bytes]) -> None:
+    """Store a file. It stays hidden until its state is set to ready."""
     new = insert(files).values(id=file_id, state="writing", owner=owner, filename=filename, purpose=purpose)
     database.write(lambda connection: connection.execute(new).close())
     for number, data in enumerate(_in_chunks(content)):
         database.write(_append, file_id, number, data)
-    return file_id
 
 
 def read(database: Database, file_id: str) -> Iterator[bytes]:
@@ -50,6 +47,12 @@ def page(connection: Connection, page: Page, owner: str, purpose: str | None) ->
 
 def set_state(connection: Connection, file_id: str, state: str) -> None:
     connection.execute(update(files).where(files.c.id == file_id).values(state=state))
+
+
+def abandon(connection: Connection, file_ids: Collection[str]) -> None:
+    connection.execute(
+        update(files).where(files.c.id.in_(file_ids), files.c.state == "writing").values(state="deleted")
+    )
 
 
 def garbage(connection: Connection) -> list[str]:

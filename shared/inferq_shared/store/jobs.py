@@ -7,7 +7,6 @@ from typing import Any
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    Row,
     Select,
     bindparam,
     case,
@@ -186,8 +185,12 @@ def has_expired_leases(connection: Connection) -> bool:
     return connection.execute(select(jobs.c.id).where(_lease_expired()).limit(1)).first() is not None
 
 
-def requeue_expired(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
-    """Take jobs back from silent workers. Returns the id, queue and priority of those that will run again."""
+def extend_expired(connection: Connection, seconds: float) -> None:
+    connection.execute(update(jobs).where(_lease_expired()).values(lease_expires_at=now() + seconds))
+
+
+def requeue_expired(connection: Connection) -> list[tuple[str, str | None]]:
+    """Take jobs back from silent workers. Returns the id and queue of those that will run again."""
     error = InferqError(f"The worker died or hung {MAX_CRASHES} times while it ran only this job.", "worker_lost")
     crashes = jobs.c.crashes + case((jobs.c.on_trial, 1), else_=0)
     _end(connection, _lease_expired() & (crashes >= MAX_CRASHES), "failed", error)
@@ -196,7 +199,7 @@ def requeue_expired(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
         .where(_lease_expired())
         .values({**_REQUEUED, "lost_leases": jobs.c.lost_leases + 1, "crashes": crashes})
     )
-    return connection.execute(requeue.returning(jobs.c.id, jobs.c.queue, jobs.c.priority)).all()
+    return [(row.id, row.queue) for row in connection.execute(requeue.returning(jobs.c.id, jobs.c.queue))]
 
 
 def remove(connection: Connection, job_id: str, owner: str) -> Job:

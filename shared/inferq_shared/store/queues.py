@@ -5,6 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, func, select, update
 
+from inferq_shared.broker import model_queue
 from inferq_shared.jobs import UNFINISHED
 from inferq_shared.store.tables import batches, jobs, now
 
@@ -34,6 +35,12 @@ def next_batch(connection: Connection, model: str) -> str | None:
     return connection.execute(_NEXT_BATCH, {"model": model}).scalar()
 
 
+def has_waiting(connection: Connection, model: str) -> bool:
+    """Whether the model has single jobs queued, or batch lines held back."""
+    single = select(1).where(jobs.c.status == "queued", jobs.c.queue == model_queue(model)).limit(1)
+    return bool(connection.scalar(single) or next_batch(connection, model))
+
+
 def assign_run(connection: Connection, batch_id: str, model: str, queue: str, limit: int) -> list[str]:
     """Give a queue the batch's next lines in prompt order."""
     job_ids = list(connection.scalars(_NEXT_LINES, {"model": model, "batch_id": batch_id, "limit": limit}))
@@ -56,6 +63,6 @@ def backlogs(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
 
 
 def waiting(connection: Connection, queue: str) -> Sequence[Row[*tuple[Any, ...]]]:
-    """The id and priority of the jobs that should be in a queue, first to last."""
-    query = select(jobs.c.id, jobs.c.priority).where(jobs.c.status == "queued", jobs.c.queue == queue)
+    """The id, priority and attempts of the jobs that should be in a queue, first to last."""
+    query = select(jobs.c.id, jobs.c.priority, jobs.c.attempts).where(jobs.c.status == "queued", jobs.c.queue == queue)
     return connection.execute(query.order_by(jobs.c.priority, jobs.c.id)).all()

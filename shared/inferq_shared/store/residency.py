@@ -11,14 +11,16 @@ from typing import NamedTuple
 from sqlalchemy import Connection, func, select, update
 from sqlalchemy.dialects import postgresql, sqlite
 
+from inferq_shared.broker import worker_queue
 from inferq_shared.store import queues
-from inferq_shared.store.tables import jobs, model_orders, now, workers
+from inferq_shared.store.tables import counters, jobs, model_orders, now, workers
 from inferq_shared.store.workers import Worker
 
 SUPERVISOR_PREFIX = "supervisor_"
 
-# A range, unlike IS NOT NULL, skips the held-back lines in the index.
-_SENT = select(jobs.c.model).where(jobs.c.status == "queued", jobs.c.queue > "").distinct()
+_ENDINGS = counters.c.name.in_(("succeeded", "failed", "cancelled"))
+# A range of the index, which holds only the few lines that are on their way to a worker.
+_SENT_LINES = select(jobs.c.model).where(jobs.c.status == "queued", jobs.c.queue >= worker_queue("worker")).distinct()
 _RUNNING = (
     select(jobs.c.model, now() - func.min(jobs.c.started_at), func.max(jobs.c.attempts))
     .where(jobs.c.status == "running")
@@ -35,8 +37,8 @@ class Work(NamedTuple):
     unfinished: bool = False
     # How long the oldest running job has run. Infinite while a job runs that has been interrupted before.
     running_s: float = 0
-    # Shows a job that came and went between two looks.
-    newest_job_id: str | None = None
+    # It changes with every job that ends, and so shows one that came and went between two looks.
+    tally: float | None = None
 
 
 def is_supervisor(row: Worker) -> bool:
@@ -60,14 +62,14 @@ def work(connection: Connection, models: Collection[str]) -> dict[str, Work]:
     if not models:
         return {}
     # Read in the order that a job moves, so that one that moves meanwhile is still seen.
-    waiting = {model for model in models if queues.next_batch(connection, model)}
-    waiting.update(connection.scalars(_SENT))
+    waiting = {model for model in models if queues.has_waiting(connection, model)}
+    waiting.update(connection.scalars(_SENT_LINES))
     running = {model: age if tries == 1 else math.inf for model, age, tries in connection.execute(_RUNNING)}
     return {
         model: Work(
             model in waiting or model in running,
             running.get(model, 0),
-            connection.scalar(select(func.max(jobs.c.id)).where(jobs.c.model == model)),
+            connection.scalar(select(func.sum(counters.c.total)).where(counters.c.model == model, _ENDINGS)),
         )
         for model in models
     }
