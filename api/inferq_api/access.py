@@ -44,7 +44,8 @@ class Access:
         digest, asked_at = keys.digest(key), time.monotonic()
         # A key that was made a moment ago works at once.
         unknown = key.startswith(b"iq-") and digest not in self._stored
-        await promptly(self._refresh(asked_at if unknown else asked_at - _FRESH_S))
+        if self._read_at < (read_since := asked_at if unknown else asked_at - _FRESH_S):
+            await promptly(self._refresh(read_since))
         if caller := self._stored.get(digest):
             return caller
         if self._api_key or self._stored:

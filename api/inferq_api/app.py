@@ -12,6 +12,7 @@ from inferq_api.gateway import Gateway
 from inferq_api.guard import Guard
 from inferq_api.http import ERROR_HANDLERS
 from inferq_api.routes import batches, completions, files, images, jobs, metrics, status
+from inferq_shared.process import settle_in
 from inferq_shared.settings import Settings, require_safe_address
 from inferq_shared.store import keys
 
@@ -23,6 +24,7 @@ def create_app(settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with gateway.running():
+            settle_in()
             yield
 
     # The two documentation pages would load scripts from a CDN; /openapi.json stays.

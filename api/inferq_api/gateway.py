@@ -23,6 +23,7 @@ from inferq_api.quota import Quota
 from inferq_shared import events
 from inferq_shared.body import Body
 from inferq_shared.broker import Broker, connect_redis
+from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.jobs import DEFAULT_PRIORITY, LAST_PRIORITY, Job, Json
 from inferq_shared.process import Loop
@@ -46,6 +47,7 @@ class Gateway:
         self.settings = settings
         self.database = open_database(settings)
         self.redis = connect_redis(settings.broker_url)
+        self._last_catalog: Catalog | None = None
         self.quota = Quota(self.database, settings.max_unfinished_jobs)
         self.webhooks = Webhooks(self.database, settings)
         # The more submissions wait together, the more of them one commit takes.
@@ -78,7 +80,15 @@ class Gateway:
         self.batch_files.wake()
 
     def catalog(self) -> Catalog:
-        return Catalog(self.settings.models, self.database.read(workers.known))
+        self._last_catalog = Catalog(self.settings.models, self.database.read(workers.known))
+        return self._last_catalog
+
+    def _admit(self, submission: Submission) -> tuple[Kind, str]:
+        """The dispatcher reads the catalog every second. That is fresh enough to accept a job by, not to refuse one."""
+        if self._last_catalog and submission.request.get("model"):
+            with suppress(InferqError):
+                return self._last_catalog.admit(submission.kind, submission.request)
+        return self.catalog().admit(submission.kind, submission.request)
 
     async def submit(self, submission: Submission, owner: str, idempotency_key: str | None) -> Job:
         """Once this returns, the job is on disk and will end, whatever becomes of Redis."""
@@ -87,7 +97,7 @@ class Gateway:
 
     def _submit(self, submission: Submission, owner: str, idempotency_key: str | None) -> Job:
         self.webhooks.check(submission.webhook_url)
-        kind, model = self.catalog().admit(submission.kind, submission.request)
+        kind, model = self._admit(submission)
         self.quota.take(owner, 1)
         idempotency = None
         if idempotency_key:

@@ -62,7 +62,8 @@ class JsonRoute(APIRoute):
 async def promptly(work: Awaitable[T]) -> T:
     """A frozen database gives no error, so a caller would wait for as long as it stayed frozen."""
     try:
-        return await asyncio.wait_for(work, _DATABASE_PATIENCE_S)
+        async with asyncio.timeout(_DATABASE_PATIENCE_S):
+            return await work
     except TimeoutError:
         raise InferqError("The database is not answering.", "unavailable") from None
 

@@ -5,6 +5,7 @@ import json
 import ssl
 from collections.abc import Iterable
 from urllib.parse import parse_qs, urlsplit
+from uuid import uuid4
 
 from celery import Celery
 from redis import Redis
@@ -75,7 +76,15 @@ class Broker:
         self._redis = connect_redis(redis_url)
 
     def send(self, queue: str, job_ids: list[str], priority: int) -> None:
-        self._celery.send_task(TASK_NAME, job_ids, queue=queue, priority=min(priority, LAST_PRIORITY))
+        # Celery's own message, without the routing, signals and result object that make `send_task` twice as slow.
+        message = self._celery.amqp.as_task_v2(
+            str(uuid4()), TASK_NAME, job_ids, ignore_result=True, argsrepr="", kwargsrepr=""
+        )
+        with self._celery.producer_or_acquire() as producer:
+            priority = min(priority, LAST_PRIORITY)
+            producer.publish(
+                message.body, queue, priority=priority, serializer="json", headers=message.headers, exchange=""
+            )
 
     def count_messages(self, queue: str, priorities: Iterable[int] = _PRIORITIES) -> int:
         pipeline = self._redis.pipeline(transaction=False)

@@ -1,5 +1,6 @@
 """What the gateway's and the workers' processes both need: logging, background loops and a clean exit."""
 
+import gc
 import logging
 import sys
 import threading
@@ -19,6 +20,13 @@ def run_process(name: str, main: Callable[[], None]) -> None:
         main()
     except InferqError as error:
         sys.exit(f"inferq: {error}")
+
+
+def settle_in() -> None:
+    """Call once loaded. The collector would otherwise keep walking the libraries' objects, which never die."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None:

@@ -1,4 +1,5 @@
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -40,10 +41,10 @@ def test_the_migrations_build_the_declared_schema(database):
 
 
 def test_only_one_of_many_claims_succeeds(database):
-    job_id = submit(database)
+    job_id, change = submit(database), partial(jobs.claim, lease_s=60)
     with ThreadPoolExecutor(8) as pool:
-        claims = list(pool.map(lambda _: database.write(jobs.claim, [job_id], 60), range(8)))
-    assert [body for claimed in claims for _, body in claimed] == [{"a": 1}]
+        claims = list(pool.map(lambda _: database.write_merged(change, [job_id])[0], range(8)))
+    assert [body for _, body in filter(None, claims)] == [{"a": 1}]
 
 
 def test_an_attempt_that_lost_its_lease_can_neither_renew_nor_finish(database):
@@ -52,14 +53,14 @@ def test_an_attempt_that_lost_its_lease_can_neither_renew_nor_finish(database):
     database.write(jobs.requeue_expired)
     new = claim(database, job_id)
     assert database.write(jobs.renew, [(job_id, old.attempts)], 60) == set()
-    assert database.write(jobs.finish, [Outcome(old, error=ERROR), Outcome(old)]) == []
-    assert database.write(jobs.finish, [Outcome(new, error=ERROR)] * 2) == [job_id]
+    assert database.write(jobs.finish, [Outcome(old, error=ERROR), Outcome(old)]) == [False] * 2
+    assert database.write(jobs.finish, [Outcome(new, error=ERROR)] * 2) == [True, False]
 
 
 def test_a_cancelled_job_stays_cancelled(database):
     job = claim(database, submit(database))
     database.write(jobs.cancel, job.id, "")
-    assert database.write(jobs.finish, [Outcome(job, error=ERROR), Outcome(job)]) == []
+    assert database.write(jobs.finish, [Outcome(job, error=ERROR), Outcome(job)]) == [False] * 2
     assert database.read(jobs.get, job.id, "").status == "cancelled"
 
 

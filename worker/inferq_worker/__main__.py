@@ -9,7 +9,7 @@ from concurrent.futures import Future
 
 from inferq_shared.broker import connect_redis
 from inferq_shared.errors import InferqError, describe
-from inferq_shared.process import run_process
+from inferq_shared.process import run_process, settle_in
 from inferq_shared.settings import Settings, inherited_settings
 from inferq_shared.store.database import Database, open_database
 from inferq_shared.store.workers import Worker
@@ -53,6 +53,7 @@ def main(name: str, replica: int, worker_id: str) -> None:
             signal.pause()
         else:
             runner = loaded.result()
+            settle_in()
             task = Task(
                 leases, runner, Reuse(database, runner, settings.reuse_answers_s), redis, settings.hang_timeout_s
             )

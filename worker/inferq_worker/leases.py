@@ -5,6 +5,7 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from redis import Redis, RedisError
 from sqlalchemy import Connection
@@ -29,6 +30,7 @@ class Leases:
         self._lease_s = lease_s
         self.publish = publish
         self._held: set[Attempt] = set()
+        self._claim = partial(jobs.claim, lease_s=lease_s)
         self._stopping = False
         self._drained = False
         self._heartbeat = Loop("heartbeat", self._renew, lease_s / 3)
@@ -47,8 +49,8 @@ class Leases:
 
     def claim(self, job_ids: list[str]) -> dict[Attempt, Json]:
         """If this fails, the jobs are still queued, and rescue sends them again."""
-        claimed = [] if self._stopping else self._database.write(jobs.claim, job_ids, self._lease_s)
-        attempts = {Attempt(job): body for job, body in claimed}
+        claimed = [] if self._stopping else self._database.write_merged(self._claim, job_ids)
+        attempts = {Attempt(job): body for job, body in filter(None, claimed)}
         self._held.update(attempts)
         if self._drained:
             for attempt in attempts:
@@ -58,7 +60,7 @@ class Leases:
     def store(self, attempts: list[Attempt]) -> None:
         """Store settled attempts' outcomes, waiting for the database if it is away."""
         outcomes = [attempt.outcome.result() for attempt in attempts]
-        ended = self._finish(outcomes)
+        ended = [outcome.job.id for outcome, ends in zip(outcomes, self._finish(outcomes), strict=True) if ends]
         self.let_go(attempts)
         self.publish(News(ended_job_ids=ended, wake_dispatch=any(attempt.job.batch_id for attempt in attempts)))
         for outcome in outcomes:
@@ -88,17 +90,17 @@ class Leases:
         for attempt in list(self._held):
             attempt.give_up()
 
-    def _finish(self, outcomes: list[Outcome]) -> list[str]:
+    def _finish(self, outcomes: list[Outcome]) -> list[bool]:
         for tries in itertools.count():
             try:
-                return self._database.write(jobs.finish, outcomes)
+                return self._database.write_merged(jobs.finish, outcomes)
             except InferqError as error:
                 if self._drained:
                     break
                 if not tries:
                     log.warning("The outcome of %s is waiting to be stored. %s", outcomes[0].job.id, error)
                 time.sleep(0.5)
-        return []
+        return [False] * len(outcomes)
 
     def _renew(self) -> None:
         held = list(self._held)

@@ -2,11 +2,12 @@
 
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
 from queue import SimpleQueue
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 
 from alembic import command
 from alembic.config import Config
@@ -21,7 +22,15 @@ from inferq_shared.settings import Settings
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_Write = tuple[Callable[[Connection], Any], Future[Any]]
+Item = TypeVar("Item")
+
+
+class _Write(NamedTuple):
+    # Takes a list of items, and returns a result for each.
+    change: Callable[[Connection, list[Any]], list[Any]]
+    items: list[Any]
+    done: Future[list[Any]]
+
 
 _POSTGRESQL_OPTIONS: dict[str, Any] = {
     "pool_pre_ping": True,
@@ -62,9 +71,8 @@ class Database:
 
     def migrate(self) -> None:
         """Call once, before any write."""
-        done: Future[None] = Future()
-        self._commit([(_migrate, done)])
-        done.result()
+        self._commit([write := _Write(_call_each, [_migrate], Future())])
+        write.done.result()
         threading.Thread(target=self._write_forever, name="writer", daemon=True).start()
 
     def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
@@ -78,9 +86,13 @@ class Database:
 
     def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Return once the change is on disk. It may be rolled back and run again, so it must touch only SQL."""
-        done: Future[T] = Future()
-        self._writes.put((lambda connection: change(connection, *args, **kwargs), done))
-        return done.result()
+        (result,) = self.write_merged(_call_each, [lambda connection: change(connection, *args, **kwargs)])
+        return cast(T, result)
+
+    def write_merged(self, change: Callable[[Connection, list[Item]], list[T]], items: list[Item]) -> list[T]:
+        """For a change that returns a result for each item. Waiting writes of the same change become one call."""
+        self._writes.put(write := _Write(change, items, Future()))
+        return write.done.result()
 
     def _write_forever(self) -> None:
         while True:
@@ -91,19 +103,26 @@ class Database:
             with self.engine.begin() as connection:
                 for statement in _BEGIN[connection.dialect.name]:
                     connection.exec_driver_sql(statement)
-                results = [change(connection) for change, _ in writes]
+                items: defaultdict[Any, list[Any]] = defaultdict(list)
+                for write in writes:
+                    items[write.change] += write.items
+                results = {change: iter(change(connection, merged)) for change, merged in items.items()}
         except Exception as error:
             if _is_outage(error):
-                for _, done in writes:
-                    done.set_exception(_unavailable(error))
+                for write in writes:
+                    write.done.set_exception(_unavailable(error))
             elif len(writes) == 1:
-                writes[0][1].set_exception(error)
+                writes[0].done.set_exception(error)
             else:
                 for write in writes:
                     self._commit([write])
         else:
-            for (_, done), result in zip(writes, results, strict=True):
-                done.set_result(result)
+            for write in writes:
+                write.done.set_result([next(results[write.change]) for _ in write.items])
+
+
+def _call_each(connection: Connection, changes: list[Callable[[Connection], Any]]) -> list[Any]:
+    return [change(connection) for change in changes]
 
 
 def open_database(settings: Settings) -> Database:

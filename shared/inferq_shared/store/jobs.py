@@ -130,11 +130,11 @@ def submit(connection: Connection, values: Json, request: Json, idempotency: Ide
     return Job(*row), True
 
 
-def claim(connection: Connection, job_ids: Sequence[str], lease_s: float) -> list[tuple[Job, Json]]:
-    """Start an attempt at those of the jobs that are still queued. Returns them in order, with their requests."""
+def claim(connection: Connection, job_ids: Sequence[str], lease_s: float) -> list[tuple[Job, Json] | None]:
+    """Start an attempt at each job that is still queued. Returns, for each id, the job and its request, or None."""
     claimed = {row.id: Job(*row) for row in connection.execute(_CLAIM, {"job_ids": job_ids, "lease_s": lease_s})}
     bodies = {row.job_id: row.body for row in connection.execute(_GET_REQUESTS, {"job_ids": list(claimed)})}
-    return [(claimed[job_id], bodies[job_id]) for job_id in job_ids if job_id in claimed]
+    return [(claimed.pop(job_id), bodies[job_id]) if job_id in claimed else None for job_id in job_ids]
 
 
 def renew(connection: Connection, attempts: Collection[tuple[str, int]], lease_s: float) -> set[tuple[str, int]]:
@@ -148,10 +148,10 @@ def put_on_trial(connection: Connection, job: Job) -> None:
     connection.execute(_UPDATE_IF_HELD.values(on_trial=True), {"job_id": job.id, "attempt": job.attempts})
 
 
-def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[str]:
-    """Record the outcomes of attempts that still hold their job, and refuse the rest. Returns the jobs that ended."""
-    ended, tally = [], Tally()
-    for outcome in outcomes:
+def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[bool]:
+    """Record the outcomes of attempts that still hold their job, and refuse the rest. Returns whether each ended."""
+    ended, tally = [False] * len(outcomes), Tally()
+    for index, outcome in enumerate(outcomes):
         job, result = outcome.job, outcome.result
         fence = {"job_id": job.id, "attempt": job.attempts}
         if not result and not outcome.error:
@@ -160,7 +160,7 @@ def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[str]:
         status = "succeeded" if result else "failed"
         values = {name: getattr(outcome, name) for name in ("result", "error", "tokens_per_second", "answer_key")}
         if connection.execute(_FINISH, {**fence, **values, "status": status}).rowcount:
-            ended.append(job.id)
+            ended[index] = True
             outputs.save(connection, outcome)
             webhooks.owe(connection, job.webhook_url, job.owner, f"job.{status}", job.id)
             tally.add_outcome(outcome)

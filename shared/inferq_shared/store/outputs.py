@@ -7,10 +7,12 @@ from inferq_shared.events import public
 from inferq_shared.jobs import Json, Outcome
 from inferq_shared.store.tables import event_logs, images
 
+_INSERT_EVENTS = insert(event_logs)
+
 
 def save(connection: Connection, outcome: Outcome) -> None:
     if len(outcome.events) > 1:
-        connection.execute(insert(event_logs), {"job_id": outcome.job.id, "events": list(map(public, outcome.events))})
+        connection.execute(_INSERT_EVENTS, {"job_id": outcome.job.id, "events": list(map(public, outcome.events))})
     for number, png in enumerate(outcome.images):
         connection.execute(insert(images), {"job_id": outcome.job.id, "number": number, "png": png})
 

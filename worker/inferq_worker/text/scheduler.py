@@ -101,7 +101,7 @@ class Scheduler:
         coming = []
         longest = 0
         # The last token is always computed, for its logits.
-        for slot, length in self._slots.matches(sequence.owner, sequence.tokens[:-1]):
+        for slot, length in self._slots.matches(sequence.owner, sequence.tokens[:-1], lambda: best.length):  # noqa: B023
             holder = self._running.get(slot)
             computed = holder.computed if holder else self._slots.length(slot)
             longest = max(longest, length)
@@ -152,7 +152,11 @@ class Scheduler:
         """A token for every sequence that is answering, and a step's worth of prompts."""
         feeds = []
         budget = self._step_tokens
-        for sequence in sorted(self._running.values(), key=_order):
+        running = sorted(self._running.values(), key=_order)
+        for sequence in running:
+            if sequence.priority > running[0].priority:
+                # Each of a more urgent job's tokens waits for the whole step.
+                budget = min(budget, self._step_tokens // 4)
             unread = len(sequence.tokens) - sequence.computed
             count = 1 if unread == 1 else self._chunk_length(sequence, max(0, min(unread, budget)))
             if count and sequence not in self._following:
