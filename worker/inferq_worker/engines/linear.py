@@ -1,11 +1,13 @@
 """Faster matrix products on x86: weights held in 16 bits, arithmetic in 32."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
+_SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 _FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
@@ -27,9 +29,39 @@ def can_pack(weight: Tensor) -> bool:
     return sixteen_bits and bool(weight.abs().max() < _FLOAT16_MAX)
 
 
+class _Together:
+    """Layers that a model applies to one input, as one product. The first to be called computes it for all."""
+
+    def __init__(self, linears: list[nn.Linear]) -> None:
+        bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+        self._product = HalfWeightLinear(torch.cat([linear.weight for linear in linears]), bias).forward
+        self._widths = [linear.out_features for linear in linears]
+        self._rows: Tensor | None = None
+        self._parts: dict[int, Tensor] = {}
+
+    def part(self, index: int, rows: Tensor) -> Tensor:
+        if rows is not self._rows or index not in self._parts:
+            self._parts = dict(enumerate(self._product(rows).split_with_sizes(self._widths, -1)))
+        part = self._parts.pop(index)
+        self._rows = rows if self._parts else None
+        return part
+
+
+class _Part(nn.Module):
+    def __init__(self, together: _Together, index: int) -> None:
+        super().__init__()
+        self.forward = partial(together.part, index)
+
+
 def pack_linears(model: Any) -> None:
-    """Replace the linear layers that can be packed, one at a time to bound memory."""
-    for name in [name for name, module in model.named_modules() if type(module) is nn.Linear]:
-        linear = model.get_submodule(name)
-        if can_pack(linear.weight):
-            model.set_submodule(name, HalfWeightLinear(linear.weight, linear.bias))
+    """Replace the linear layers that can be packed, a few at a time to bound memory."""
+    for module in [module for module in model.modules() if type(module) is not nn.Linear]:
+        linears = {name: m for name, m in module.named_children() if type(m) is nn.Linear and can_pack(m.weight)}
+        for names in _SAME_INPUT:
+            group = [linears[name] for name in names if name in linears]
+            if len(group) == len(names) and len({(m.in_features, m.bias is None) for m in group}) == 1:
+                together = _Together([linears.pop(name) for name in names])
+                for index, name in enumerate(names):
+                    setattr(module, name, _Part(together, index))
+        for name, linear in linears.items():
+            setattr(module, name, HalfWeightLinear(linear.weight, linear.bias))
