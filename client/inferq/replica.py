@@ -69,7 +69,9 @@ class Replica:
 
     def _spawn(self) -> Process:
         self.worker_id, self.loaded, self._death_seen = new_id("worker_"), False, False
-        return self._supervisor.spawn([*PYTHON_MODULE, "inferq_worker", self._model, str(self.index), self.worker_id])
+        command = [*PYTHON_MODULE, "inferq_worker", self._model, str(self.index), self.worker_id]
+        # Huge pages for weights and the KV cache. glibc reads this only when a process starts.
+        return self._supervisor.spawn(command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
 
 
 def _describe_exit(status: int) -> str:

@@ -53,9 +53,9 @@ class Supervisor:
         self._children.append(Child(name, lambda: self.spawn(command)))
         return self._children[-1]
 
-    def spawn(self, command: list[str]) -> Process:
+    def spawn(self, command: list[str], **default_variables: str) -> Process:
         process = subprocess.Popen(
-            command, env=self._environment, stdin=subprocess.DEVNULL, process_group=self._reaper.pid
+            command, env=default_variables | self._environment, stdin=subprocess.DEVNULL, process_group=self._reaper.pid
         )
         self._processes = [*(other for other in self._processes if other.returncode is None), process]
         return process

@@ -10,6 +10,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from inferq_shared.settings import STARTER_MODEL
+from inferq_worker.engines.hf import plan
 from subjects.subject import Subject, load
 
 
@@ -46,6 +47,9 @@ def tiny(model_type, shares=True, **options):
         save_tiny(folder, model_type, **options)
         return with_transformers(folder, shares)
 
+
+# So that the suite's short prefixes also get parts of their own, whose results are merged.
+plan.WORTH_SHARING_KEYS = 128
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GQA = {"num_key_value_heads": 2, "intermediate_size": 96}

@@ -9,6 +9,7 @@ from torch.nn import functional
 from transformers import AttentionInterface
 
 from inferq_worker.engines.cells import Indices
+from inferq_worker.engines.hf.in_place import InPlace
 from inferq_worker.engines.hf.plan import Block, Span, plan_blocks
 
 IMPLEMENTATION = "inferq_packed"
@@ -35,6 +36,7 @@ class _Call(NamedTuple):
     queries: Tensor
     cells: Tensor
     mask: Tensor | None
+    in_place: InPlace | None
 
 
 class _Layout:
@@ -43,8 +45,9 @@ class _Layout:
     The query heads that share a key head become extra queries of that head, so each key is read once.
     """
 
-    def __init__(self, blocks: list[Block], query: Tensor, kv_heads: int, window: int | None) -> None:
+    def __init__(self, blocks: list[Block], query: Tensor, memory: Tensor, window: int | None) -> None:
         _, heads, rows, _ = query.shape
+        kv_heads = memory.shape[1]
         group = heads // kv_heads
         # [group, kv_heads]: the query head at each place.
         head_at = np.arange(heads).reshape(kv_heads, group).T
@@ -55,11 +58,24 @@ class _Layout:
             index = block.rows[:, :, None, None] * heads + head_at
             targets.append(np.where(block.real[:, :, None, None], index, -1).ravel())
             queries, cells = (torch.from_numpy(array.ravel()).to(query.device) for array in (index, block.cells))
-            self.calls.append(_Call(len(block.rows), queries, cells, _mask(block, group, window, query)))
+            mask = _mask(block, group, window, query)
+            sparse = (
+                block.rows.shape[1] == 1 < len(block.rows)
+                and _mergeable(query, memory)
+                and query.dtype == torch.float32
+            )
+            self.calls.append(
+                _Call(len(block.rows), queries, cells, mask, InPlace(block, group, memory, mask) if sparse else None)
+            )
         sources, present = _invert(np.concatenate(targets), rows * heads)
         # [rows * heads, most parts that any row is in]: where its results lie among the calls' outputs.
         self.sources = torch.from_numpy(sources).to(query.device)
         self.absent = torch.from_numpy(np.where(present, 0, -np.inf).astype(np.float32))
+
+
+def _mergeable(query: Tensor, memory: Tensor) -> bool:
+    """The kernels that give log-sum-exps are the CPU's, and take keys and values of one size."""
+    return query.is_cpu and memory.shape[2] == 2 * query.shape[3]
 
 
 def _mask(block: Block, group: int, window: int | None, like: Tensor) -> Tensor | None:
@@ -119,12 +135,18 @@ class Step:
         new = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=2)
         memory = self._memory.write(self._layer, self._new_cells, new)
         self._layer += 1
-        layout = self._layout(query, kv_heads, window if window and window < self._longest else None)
+        layout = self._layout(query, memory, window if window and window < self._longest else None)
         merging = layout.sources.shape[1] > 1
         queries = query[0].transpose(0, 1).reshape(-1, size)
         outputs, log_sums = [], []
         for call in layout.calls:
-            q = queries.index_select(0, call.queries).view(call.parts, -1, kv_heads, size).transpose(1, 2)
+            q = queries.index_select(0, call.queries)
+            if call.in_place:
+                output, log_sum = call.in_place.attend(q, memory, scale)
+                outputs.append(output)
+                log_sums.append(log_sum)
+                continue
+            q = q.view(call.parts, -1, kv_heads, size).transpose(1, 2)
             kv = memory.index_select(0, call.cells).view(call.parts, -1, *memory.shape[1:]).transpose(1, 2)
             k, v = kv[..., :size], kv[..., size:]
             if merging:
@@ -143,12 +165,11 @@ class Step:
         merged = functional.embedding_bag(layout.sources, results, per_sample_weights=shares, mode="sum")
         return merged.view(1, rows, heads, -1)
 
-    def _layout(self, query: Tensor, kv_heads: int, window: int | None) -> _Layout:
-        key = (query.shape[1], kv_heads, window)
+    def _layout(self, query: Tensor, memory: Tensor, window: int | None) -> _Layout:
+        key = (query.shape[1], memory.shape[1], window)
         if key not in self._layouts:
-            # Merging needs the CPU's kernel, which takes keys and values of one size.
-            share = query.is_cpu and self._memory.layers[self._layer - 1].shape[2] == 2 * query.shape[3]
-            self._layouts[key] = _Layout(plan_blocks(self._spans, share=share, window=window), query, kv_heads, window)
+            share = _mergeable(query, memory)
+            self._layouts[key] = _Layout(plan_blocks(self._spans, share=share, window=window), query, memory, window)
         return self._layouts[key]
 
 

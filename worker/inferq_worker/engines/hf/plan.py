@@ -17,7 +17,7 @@ from inferq_worker.engines.cells import Indices
 _CALL_COST = 4000
 _KEY_READ_COST = 8
 # A shared stretch gets a part of its own if that saves this many reads of a key.
-_WORTH_SHARING_KEYS = 128
+WORTH_SHARING_KEYS = 2000
 # Bounds a block's copy of the keys and values, and its mask.
 _MAX_BLOCK_KEYS = 8192
 # A long chunk is cut up, so that its early queries do not meet, and then mask, its late keys.
@@ -69,7 +69,7 @@ def _split_off_shared(spans: list[Span]) -> tuple[list[Part], list[Span]]:
         # The span's new cells have one reader, so every shared stretch ends in a fall.
         for end in (np.flatnonzero(counts[1:] != counts[:-1]) + 1).tolist():
             # A stretch that is too short joins the next one, which has the same start for all of its readers.
-            if (counts[end - 1] - 1) * (end - start) >= _WORTH_SHARING_KEYS:
+            if (counts[end - 1] - 1) * (end - start) >= WORTH_SHARING_KEYS:
                 last = int(span.cells[end - 1])
                 stretches[last] = span.cells[start:end]
                 rows[last] += range(span.row, span.row + span.length)
