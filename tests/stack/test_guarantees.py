@@ -179,6 +179,7 @@ def test_a_database_of_the_first_schema_gives_every_job_back(new_stack):
     with closing(sqlite3.connect(stack.folder / "inferq-data/inferq.db")) as connection:
         connection.executescript((data / "first_schema.sql").read_text("utf-8"))
     expected = json.loads((data / "first_schema.json").read_text("utf-8"))
+    (stack.folder / "resume").touch()
     stack.start().http.headers["Authorization"] = f"Bearer {expected['key']}"
     for path, stored in expected["objects"].items():
         assert stored.items() <= stack.http.get(path).json().items()

@@ -94,9 +94,13 @@ def _blank(line: bytes) -> bool:
 def _parse_record(text: bytes) -> Json:
     if len(text) > MAX_REQUEST_BYTES:
         raise too_large("line", MAX_REQUEST_BYTES)
-    record = jsontext.parse(text)
+    expected = "Expected one JSON object a line, with custom_id, method, url and body, and then LF or CRLF."
+    try:
+        record = jsontext.parse(text)
+    except InferqError as error:
+        raise InferqError(f"{error} {expected}", error.code) from None
     if not isinstance(record, dict):
-        raise InferqError("Expected one JSON object a line, with custom_id, method, url and body.", "invalid_line")
+        raise InferqError(expected, "invalid_line")
     custom_id = record.get("custom_id")
     if not isinstance(custom_id, str) or not 0 < len(custom_id) <= _MAX_CUSTOM_ID_CHARS:
         message = f"Expected a custom_id: a string of 1 to {_MAX_CUSTOM_ID_CHARS} characters."

@@ -1,4 +1,4 @@
-"""Jobs, batches, files and workers."""
+"""The first schema."""
 
 import sqlalchemy as sa
 from alembic import op
