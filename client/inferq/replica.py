@@ -71,7 +71,11 @@ class Replica:
         self.worker_id, self.loaded, self._death_seen = new_id("worker_"), False, False
         command = [*PYTHON_MODULE, "inferq_worker", self._model, str(self.index), self.worker_id]
         # Huge pages for weights and the KV cache. glibc reads this only when a process starts.
-        return self._supervisor.spawn(command, GLIBC_TUNABLES="glibc.malloc.hugetlb=1")
+        variables = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+        if not sys.stderr.isatty():
+            # huggingface_hub's switch for showing a download's progress in a log too.
+            variables |= {"TQDM_POSITION": "-1", "TQDM_MININTERVAL": "5"}
+        return self._supervisor.spawn(command, **variables)
 
 
 def _describe_exit(status: int) -> str:
