@@ -1,4 +1,5 @@
 import os
+from types import SimpleNamespace
 
 import pytest
 
@@ -132,3 +133,14 @@ def test_threads_follow_the_busy_workers_on_the_same_cores(tmp_path, monkeypatch
         mine.work()
     assert counts == [4, 2, 4, 3]
     assert not (tmp_path / "killed.busy").exists()
+
+
+def test_cores_that_other_programs_keep_busy_are_left_to_them(monkeypatch):
+    clock = SimpleNamespace(now=0, own=0, busy=0)
+    monkeypatch.setattr(hardware, "time", SimpleNamespace(monotonic=lambda: clock.now, process_time=lambda: clock.own))
+    monkeypatch.setattr(hardware.psutil, "cpu_times", lambda percpu: [SimpleNamespace(user=clock.busy, system=0)] * 8)
+    spare, counts = hardware.SpareCpus([0, 1, 2, 3]), []
+    for own_s in (0, 3.8, 3, 0, 4):
+        clock.now, clock.own, clock.busy = clock.now + 1, clock.own + own_s, clock.busy + 1
+        counts.append(spare.count())
+    assert counts == [4, 4, 3, 1, 4]

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from inferq_worker.hardware import allowed_cpus, divide_cores, usable_cores
+from inferq_worker.hardware import SpareCpus, allowed_cpus, divide_cores, usable_cores
 
 
 class Cores:
@@ -21,6 +21,7 @@ class Cores:
         self._cpus = allowed_cpus()
         self._cores = usable_cores()
         self._threads = 0
+        self._spare = SpareCpus(self._cpus)
         self._folder = folder or Path(tempfile.gettempdir()) / f"inferq-cores-{os.getuid()}"
         self._folder.mkdir(mode=0o700, exist_ok=True)
         self._path = self._folder / f"{worker_id}.new"
@@ -38,11 +39,13 @@ class Cores:
         self._rename(".busy")
         if self.set_threads:
             threads = divide_cores(self._cores, self._cpus, list(self._neighbours(".busy")))
+            threads = min(threads, self._spare.count())
             if threads != self._threads:
                 self._threads = threads
                 self.set_threads(threads)
 
     def rest(self) -> None:
+        self._spare.interrupt()
         self._rename(".idle")
 
     def _rename(self, state: str) -> None:

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+import time
 from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
@@ -98,6 +99,31 @@ def usable_cores(cgroup: Path = CGROUP) -> int:
 def usable_memory_bytes(cgroup: Path = CGROUP) -> int:
     limit = _numbers(cgroup / "memory.max") or _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().available, *limit])
+
+
+class SpareCpus:
+    """How many of these CPUs other programs leave free. A thread that must share one holds up all the rest."""
+
+    _WINDOW_S = 0.5
+
+    def __init__(self, cpus: list[int]) -> None:
+        self._cpus = cpus
+        self._count = len(cpus)
+        self._began: tuple[float, float] | None = None
+
+    def count(self) -> int:
+        now = time.monotonic()
+        if self._began is None or now - self._began[0] >= self._WINDOW_S:
+            times = [cpu for index, cpu in enumerate(psutil.cpu_times(percpu=True)) if index in self._cpus]
+            others_s = sum(cpu.user + cpu.system for cpu in times) - time.process_time()
+            if self._began:
+                self._count = max(1, round(len(self._cpus) - (others_s - self._began[1]) / (now - self._began[0])))
+            self._began = now, others_s
+        return self._count
+
+    def interrupt(self) -> None:
+        """What others do while this process is idle says little about the time when it next works."""
+        self._began, self._count = None, len(self._cpus)
 
 
 def resident_bytes() -> int:
