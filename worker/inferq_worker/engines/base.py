@@ -1,5 +1,6 @@
 """The seam between inferq and a text model's library: tokens in, logits out."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -94,6 +95,8 @@ class TextModel:
     # Request fields that the model's makers recommend. Its `stop` applies to chat only.
     defaults: Mapping[str, Any] = field(default_factory=dict)
     vision: Vision | None = None
+    # Drafts make a step's feeds unequal. With more jobs running than this, that costs the engine more than they save.
+    max_drafting_jobs: float = math.inf
     # Changes when the weights do, so that stored answers are not reused across them.
     weights_id: str = ""
     # Called between steps, on the engine's thread.

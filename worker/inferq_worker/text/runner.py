@@ -28,7 +28,7 @@ class TextRunner:
         self.kinds: list[Kind] = ["chat", "completion", "vision"] if model.vision else ["chat", "completion"]
         self._publish = publish
         self._planner = Planner(model, settings, allowed_networks)
-        self._scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens)
+        self._scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens, model.max_drafting_jobs)
         self._inbox: SimpleQueue[dict[Attempt, Answers]] = SimpleQueue()
         self._answers: dict[Attempt, Answers] = {}
         self._attempts: dict[Sequence, Attempt] = {}

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import logging
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterable
@@ -33,13 +34,16 @@ class Prefix(NamedTuple):
 
 
 class Scheduler:
-    def __init__(self, engine: Engine, step_tokens: int, draft_tokens: int = 0) -> None:
+    def __init__(
+        self, engine: Engine, step_tokens: int, draft_tokens: int = 0, max_drafting_jobs: float = math.inf
+    ) -> None:
         self._engine = engine
         self._max_running = engine.slots // 2
         self._step_tokens = step_tokens
         self._slots = Slots(engine)
         # A wrong draft has to be taken back.
         self._draft_tokens = draft_tokens if engine.rewinds else 0
+        self._max_drafting_jobs = max_drafting_jobs
         self._odds: defaultdict[tuple[str, bool], Odds] = defaultdict(Odds)
         self._arrivals = itertools.count()
         self._waiting: list[Sequence] = []
@@ -169,7 +173,9 @@ class Scheduler:
 
     def _draft(self, sequence: Sequence) -> list[int]:
         room = min(self._draft_tokens, sequence.max_length - len(sequence.tokens) - 1)
-        return sequence.drafter.draft(room) if sequence.drafter else []
+        return (
+            sequence.drafter.draft(room) if sequence.drafter and len(self._running) <= self._max_drafting_jobs else []
+        )
 
     def _chunk_length(self, sequence: Sequence, allowed: int) -> int:
         """Stop at the next snapshot, and never inside a tile."""

@@ -48,6 +48,8 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
         chat_template=_chat_template(model),
         template_variables=vocabulary.template_variables,
         vision=projector,
+        # llama.cpp attends within each sequence only if all feeds are of one length, and otherwise across them all.
+        max_drafting_jobs=4,
         weights_id=identify([*parts_of(path), *([mmproj] if mmproj else [])]),
         set_threads=lambda threads: llama_cpp.llama_set_n_threads(context.handle.pointer, threads, threads),
     )
