@@ -40,6 +40,10 @@ def alone(engine, tokens, tiles=None):
     return logits
 
 
+def said(sequence):
+    return "".join(delta["content"] for delta in sequence.deltas)
+
+
 def run(model, prompts, tiles=None, max_tokens=12):
     scheduler = Scheduler(model.engine, step_tokens=64)
     request = CompletionRequest(prompt="-", temperature=0, max_tokens=max_tokens)
@@ -60,8 +64,10 @@ def smollm2():
 
 def test_it_chats_by_the_files_template(smollm2):
     request = ChatRequest(messages=[{"role": "user", "content": "What is the capital of France?"}])
-    [sequence] = run(smollm2, [PromptFormat(smollm2).tokens(request)], max_tokens=40)
-    assert ("Paris" in sequence.text, sequence.finish_reason) == (True, "stop")
+    [sequence] = run(
+        smollm2, [PromptFormat(smollm2, ModelSettings(source="none")).prompts(request)[0].tokens], max_tokens=40
+    )
+    assert ("Paris" in said(sequence), sequence.finish_reason) == (True, "stop")
     assert smollm2.template_variables == {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
 
 
@@ -273,7 +279,7 @@ def test_smolvlm_names_colours_and_encodes_each_picture_once(smolvlm, encodings)
     tiles = {token: tile for _, own in prompts for token, tile in own.items()}
     sequences = run(smolvlm, [tokens for tokens, _ in prompts], tiles)
     for (colour, _), sequence in zip(asked, sequences, strict=True):
-        assert colour in sequence.text.lower()
+        assert colour in said(sequence).lower()
     assert len(encodings) == 2
     assert sequences[-1].cached_tokens == len(prompts[-1][0]) - 1
 

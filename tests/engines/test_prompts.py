@@ -90,7 +90,7 @@ def test_pieces_spell_the_text_even_across_characters(smol, sentencepiece):
 def test_a_grammar_holds_on_a_sentencepiece_vocabulary(sentencepiece, seed):
     values = ["a a é🦊", "a a è🦙 a", " a"]
     body = {"messages": [{"role": "user", "content": "a"}], "guided_json": {"enum": [{"a": v} for v in values]}}
-    job = SimpleNamespace(kind="chat", priority=0)
+    job = SimpleNamespace(owner="", kind="chat", priority=0)
     (sequence,) = Planner(sentencepiece, SETTINGS, []).plan(job, {**body, "seed": seed}).sequences
     while not sequence.ended:
         sequence.advance(np.zeros(len(sentencepiece.vocabulary.pieces), np.float32))

@@ -12,6 +12,7 @@ from rwkv.rwkv_tokenizer import TRIE_TOKENIZER
 
 from inferq_shared.errors import InferqError
 from inferq_shared.requests import ChatRequest, CompletionRequest
+from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import DEFAULT_CONTEXT_TOKENS, Feed
 from inferq_worker.engines.rwkv7.recurrence import Batch
 from inferq_worker.text.prompt import PromptFormat
@@ -35,7 +36,11 @@ def checkpoint(tmp_path_factory):
 
 def chat(model, *turns, **variables):
     request = ChatRequest(messages=[{"role": role, "content": content} for role, content in turns])
-    return PromptFormat(replace(model, template_variables=variables)).tokens(request)
+    return (
+        PromptFormat(replace(model, template_variables=variables), ModelSettings(source="none"))
+        .prompts(request)[0]
+        .tokens
+    )
 
 
 def spell(model, tokens):
