@@ -75,7 +75,7 @@ class Gateway:
 
     def _prune(self, keep_s: float) -> None:
         while self.database.write(pruning.prune_some, keep_s):
-            # Leave the write lock free for as long as it was held.
+            # Let other processes have the write lock in between.
             time.sleep(0.1)
         self.batch_files.wake()
 

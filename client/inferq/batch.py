@@ -14,6 +14,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from inferq.connection import Connection
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
+from inferq_shared.jobs import ENDED_BATCH_STATUSES
 from inferq_shared.limits import MAX_FILE_BYTES, too_large
 from inferq_shared.requests import ENDPOINT_KINDS
 
@@ -114,7 +115,7 @@ def _wait(connection: Connection, batch_id: str) -> Any:
                 counts, status = batch["request_counts"], batch["status"]
                 done = counts["completed"] + counts["failed"]
                 progress.update(bar, description=status, total=counts["total"] or None, completed=done, refresh=True)
-                if status in ("completed", "failed", "cancelled"):
+                if status in ENDED_BATCH_STATUSES:
                     return batch
             time.sleep(_POLL_INTERVAL_S)
 

@@ -1,11 +1,11 @@
 """One of a model's workers, from its first start until it is stopped or cannot load."""
 
-import signal
 import sys
 import time
 from collections.abc import Mapping
 
 from inferq.supervisor import PYTHON_MODULE, Child, Process, Supervisor
+from inferq_shared.errors import describe_exit
 from inferq_shared.ids import new_id
 from inferq_shared.store.workers import Worker
 
@@ -47,7 +47,7 @@ class Replica:
         elif self.dead and not self.error:
             self._load_crashes += 1
             if self._load_crashes == MAX_LOAD_CRASHES:
-                ending = _describe_exit(self._child.process.returncode)
+                ending = describe_exit(self._child.process.returncode)
                 self.error = f"Its worker died while loading, {MAX_LOAD_CRASHES} times in a row. It {ending}."
                 print(f"Could not load {self._model}. {self.error}", file=sys.stderr)
         if self.dead:
@@ -76,9 +76,3 @@ class Replica:
             # huggingface_hub's switch for showing a download's progress in a log too.
             variables |= {"TQDM_POSITION": "-1", "TQDM_MININTERVAL": "5"}
         return self._supervisor.spawn(command, **variables)
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed, as happens when memory runs out"
-    return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"

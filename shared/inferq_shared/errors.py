@@ -1,5 +1,6 @@
 """The one error type. It reaches users in OpenAI's shape, as a response or as a failed job's `error`."""
 
+import signal
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
@@ -64,3 +65,9 @@ def wrong_kind(model: str, kind: str) -> InferqError:
 
 def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}"
+
+
+def describe_exit(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "was killed, as happens when memory runs out"
+    return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"

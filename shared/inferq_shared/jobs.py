@@ -8,6 +8,7 @@ from inferq_shared.requests import Kind
 Json = dict[str, Any]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
+ENDED_BATCH_STATUSES = ("completed", "failed", "cancelled")
 
 # A smaller number runs sooner. Callers choose from 0 to 9, so every job of theirs overtakes batch lines.
 DEFAULT_PRIORITY = 5

@@ -8,14 +8,13 @@ from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from inferq_shared.errors import InferqError, not_found
 from inferq_shared.ids import line_job_id, new_id
-from inferq_shared.jobs import BATCH_PRIORITY, Json
+from inferq_shared.jobs import BATCH_PRIORITY, ENDED_BATCH_STATUSES, Json
 from inferq_shared.requests import Kind
 from inferq_shared.store import files, jobs, tables, webhooks
 from inferq_shared.store.paging import Page, read_page
 from inferq_shared.store.tables import batches, now
 
 Batch = Row[*tuple[Any, ...]]
-ENDED = ("completed", "failed", "cancelled")
 
 _ALL_LINES_ENDED = batches.c.succeeded + batches.c.failed + batches.c.cancelled == batches.c.total
 _NEEDING_FILE_WORK = (
@@ -98,7 +97,7 @@ def move(connection: Connection, /, batch_id: str, origin: str, status: str, **v
     moved = connection.execute(
         change.values({"status": status, f"{status}_at": now(), **values}).returning(batches)
     ).first()
-    if moved and status in ENDED:
+    if moved and status in ENDED_BATCH_STATUSES:
         webhooks.owe(connection, moved.webhook_url, moved.owner, f"batch.{status}", batch_id)
     return moved is not None
 
@@ -127,7 +126,7 @@ def close(connection: Connection, /, batch_id: str, origin: str, **file_ids: str
 
 def remove(connection: Connection, batch_id: str, owner: str) -> None:
     """Delete an ended batch and its jobs. Its files stay."""
-    if get(connection, batch_id, owner).status not in ENDED:
+    if get(connection, batch_id, owner).status not in ENDED_BATCH_STATUSES:
         raise InferqError("This batch has not ended. Cancel it first.", "conflict")
     jobs.remove_where(connection, tables.jobs.c.batch_id == batch_id)
     connection.execute(delete(batches).where(batches.c.id == batch_id))

@@ -20,7 +20,7 @@ from sqlalchemy import (
 
 from inferq_shared.broker import model_queue
 from inferq_shared.errors import InferqError, not_found
-from inferq_shared.jobs import UNFINISHED, Job, Json, Outcome, Status
+from inferq_shared.jobs import ENDED_BATCH_STATUSES, UNFINISHED, Job, Json, Outcome, Status
 from inferq_shared.store import outputs, webhooks
 from inferq_shared.store.paging import Page, read_page
 from inferq_shared.store.tables import batches, event_logs, images, jobs, now, requests
@@ -207,7 +207,7 @@ def remove(connection: Connection, job_id: str, owner: str) -> Job:
     job = get(connection, job_id, owner)
     if job.batch_id:
         status = connection.scalar(select(batches.c.status).where(batches.c.id == job.batch_id))
-        if status not in ("completed", "cancelled", "failed"):
+        if status not in ENDED_BATCH_STATUSES:
             raise InferqError(f"This job is a line of {job.batch_id}, which has not ended.", "conflict")
     remove_where(connection, jobs.c.id == job_id)
     return job

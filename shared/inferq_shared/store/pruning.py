@@ -3,6 +3,7 @@
 from sqlalchemy import Connection, or_, select, update
 
 from inferq_shared.ids import first_id_at
+from inferq_shared.jobs import ENDED_BATCH_STATUSES
 from inferq_shared.store import batches as batch_store
 from inferq_shared.store import files as file_store
 from inferq_shared.store import jobs as job_store
@@ -18,7 +19,7 @@ def prune_some(connection: Connection, keep_s: float) -> bool:
     if job_ids := list(connection.scalars(select(jobs.c.id).where(old).limit(_JOBS_A_WRITE))):
         job_store.remove_where(connection, jobs.c.id.in_(job_ids))
         return True
-    ended = or_(*(batches.c[f"{status}_at"] < cutoff for status in batch_store.ENDED))
+    ended = or_(*(batches.c[f"{status}_at"] < cutoff for status in ENDED_BATCH_STATUSES))
     if batch := connection.execute(select(batches).where(ended).limit(1)).first():
         batch_store.remove(connection, batch.id, batch.owner)
         for file_id in filter(None, (batch.output_file_id, batch.error_file_id)):

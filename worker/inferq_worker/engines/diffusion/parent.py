@@ -1,6 +1,5 @@
 """The worker's handle on the process that holds the model. The library cannot be interrupted, only killed."""
 
-import signal
 import subprocess
 import sys
 from collections.abc import Generator, Sequence
@@ -8,7 +7,7 @@ from multiprocessing import Pipe
 from pathlib import Path
 from typing import Any
 
-from inferq_shared.errors import InferqError
+from inferq_shared.errors import InferqError, describe_exit
 from inferq_worker.engines.diffusion.native import SAMPLERS
 from inferq_worker.image.model import Drawing, Family, Progress
 
@@ -73,10 +72,4 @@ class ModelInChild:
                 self._connection.send(message)
             return self._connection.recv() if self._connection.poll(wait_s) else None
         except (EOFError, OSError):
-            return InferqError(f"The model's process {_describe_exit(self._process.wait())}.", "engine_error")
-
-
-def _describe_exit(status: int) -> str:
-    if status == -signal.SIGKILL:
-        return "was killed, as happens when memory runs out"
-    return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"
+            return InferqError(f"The model's process {describe_exit(self._process.wait())}.", "engine_error")
