@@ -2,17 +2,16 @@
 
 import os
 import sys
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, NoReturn
 
 import typer
 
 from inferq import keys
-from inferq.options import Config, DataDir
+from inferq.batch.command import batch
+from inferq.options import Config, DataDir, Url
 from inferq_shared.errors import InferqError
 
 if TYPE_CHECKING:
-    from inferq.connection import Connection
     from inferq_shared.settings import Settings
 
 app = typer.Typer(help="A job queue for AI inference.", no_args_is_help=True, pretty_exceptions_enable=False)
@@ -23,7 +22,6 @@ Port = Annotated[int | None, typer.Option(show_default="8000")]
 _MODEL_HELP = "A hub id, a path, or a name from the settings file."
 Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODEL_HELP)]
 ServedModel = Annotated[str, typer.Argument(help="A name from /v1/models.")]
-Url = Annotated[str | None, typer.Option(help="The gateway.", show_default="INFERQ_URL, or this machine")]
 
 
 @app.command()
@@ -94,37 +92,21 @@ def pull(models: Models = None, config: Config = None) -> None:
 def load(model: ServedModel, url: Url = None) -> None:
     """Load a model, or try a failed one again, and wait until it is ready."""
     from inferq import orders
+    from inferq.connection import connect
 
-    orders.load(_connect(url), model)
+    orders.load(connect(url), model)
 
 
 @app.command()
 def unload(model: ServedModel, url: Url = None) -> None:
     """Unload a model once its jobs have ended, and wait for that. Its next job loads it again."""
     from inferq import orders
+    from inferq.connection import connect
 
-    orders.unload(_connect(url), model)
-
-
-@app.command()
-def batch(
-    file: Annotated[Path, typer.Argument(help="An OpenAI batch file: JSON Lines.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the results, in input order.")],
-    url: Url = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite the output file.")] = False,
-) -> None:
-    """Run a file of requests. If interrupted, the same command picks the batch up again."""
-    from inferq.batch import run
-
-    run(_connect(url), file, output, force)
+    orders.unload(connect(url), model)
 
 
-def _connect(url: str | None) -> "Connection":
-    from inferq.connection import Connection
-    from inferq_shared.settings import load_settings
-
-    settings = load_settings(url=url)
-    return Connection(settings.url or settings.gateway_url, settings.api_key)
+app.command()(batch)
 
 
 def _become(settings: "Settings", module: str) -> NoReturn:

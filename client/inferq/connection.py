@@ -7,7 +7,7 @@ from typing import Any
 import httpx
 
 from inferq_shared.errors import InferqError
-from inferq_shared.settings import is_loopback
+from inferq_shared.settings import is_loopback, load_settings
 
 
 class Connection:
@@ -51,3 +51,9 @@ class Connection:
         except (ValueError, LookupError, TypeError):
             code = "unavailable" if response.is_server_error else "invalid_request"
             return InferqError(f"{self.url} answered {response.status_code} {response.reason_phrase}.", code)
+
+
+def connect(url: str | None = None, api_key: str | None = None) -> Connection:
+    """What is not given comes from the settings."""
+    settings = load_settings(url=url)
+    return Connection(settings.url or settings.gateway_url, api_key or settings.api_key)

@@ -7,3 +7,5 @@ import typer
 
 Config = Annotated[Path | None, typer.Option(help="The settings file.", show_default="inferq.toml")]
 DataDir = Annotated[Path | None, typer.Option(help="Where the SQLite database lives.", show_default="inferq-data")]
+Url = Annotated[str | None, typer.Option(help="The gateway.", show_default="INFERQ_URL, or this machine")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON, for scripts.")]
