@@ -51,6 +51,7 @@ class ModelSettings(BaseModel):
     defaults: dict[str, Any] = {}
 
     # transformers
+    int8: bool = False
     load_in_4bit: bool = False
     trust_remote_code: bool = False
     # llama-cpp
@@ -123,6 +124,7 @@ class ModelSettings(BaseModel):
 
 _ENGINE_OF_SETTING = {
     "dtype": "transformers",
+    "int8": "transformers",
     "load_in_4bit": "transformers",
     "trust_remote_code": "transformers",
     "gpu_layers": "llama-cpp",

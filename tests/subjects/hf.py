@@ -10,7 +10,6 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from inferq_shared.settings import STARTER_MODEL
-from inferq_worker.engines.hf import plan
 from subjects.subject import Subject, load
 
 
@@ -48,9 +47,6 @@ def tiny(model_type, shares=True, **options):
         return with_transformers(folder, shares)
 
 
-# So that the suite's short prefixes also get parts of their own, whose results are merged.
-plan.WORTH_SHARING_KEYS = 128
-
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GQA = {"num_key_value_heads": 2, "intermediate_size": 96}
 MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
@@ -58,6 +54,10 @@ SUBJECTS = {
     "smollm2": partial(with_transformers, STARTER_MODEL),
     "qwen2-biases": partial(tiny, "qwen2", **GQA),
     "qwen3-float32": partial(tiny, "qwen3", dtype=torch.float32, head_dim=32, **GQA),
+    "qwen3-fused": partial(tiny, "qwen3", head_dim=32, **GQA),
+    "qwen2-fused-windows": partial(tiny, "qwen2", use_sliding_window=True, **GQA, **MIXED | {"head_dim": 32}),
+    "granite-scaled-residuals": partial(tiny, "granite", residual_multiplier=0.9, head_dim=32, **GQA),
+    "mistral-odd-head-size": partial(tiny, "mistral", sliding_window=200, head_dim=12, **GQA),
     "mistral-window": partial(tiny, "mistral", sliding_window=24, **GQA),
     "gemma3-mixed-windows": partial(tiny, "gemma3_text", hidden_size=48, **GQA, **MIXED),
     "mixtral-experts": partial(tiny, "mixtral", num_local_experts=4, **GQA),

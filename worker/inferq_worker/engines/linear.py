@@ -20,6 +20,10 @@ class HalfWeightLinear(nn.Module):
         product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, self._packed)
         return product
 
+    def unpack(self) -> tuple[Tensor, Tensor | None]:
+        weight, bias = torch.ops.quantized.linear_unpack_fp16(self._packed)
+        return weight, bias
+
 
 def can_pack(weight: Tensor) -> bool:
     """Whether this processor has the kernel, and the weights are 16-bit numbers that it can hold."""
@@ -29,28 +33,27 @@ def can_pack(weight: Tensor) -> bool:
     return sixteen_bits and bool(weight.abs().max() < _FLOAT16_MAX)
 
 
-class _Together:
+class Joined(nn.Module):
     """Layers that a model applies to one input, as one product. The first to be called computes it for all."""
 
     def __init__(self, linears: list[nn.Linear]) -> None:
+        super().__init__()
         bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-        self._product = HalfWeightLinear(torch.cat([linear.weight for linear in linears]), bias).forward
-        self._widths = [linear.out_features for linear in linears]
-        self._rows: Tensor | None = None
-        self._parts: dict[int, Tensor] = {}
+        self.product = HalfWeightLinear(torch.cat([linear.weight for linear in linears]), bias)
+        self.widths = [linear.out_features for linear in linears]
+        self._parts: dict[int, tuple[Tensor, Tensor]] = {}
 
     def part(self, index: int, rows: Tensor) -> Tensor:
-        if rows is not self._rows or index not in self._parts:
-            self._parts = dict(enumerate(self._product(rows).split_with_sizes(self._widths, -1)))
-        part = self._parts.pop(index)
-        self._rows = rows if self._parts else None
-        return part
+        if index not in self._parts or self._parts[index][0] is not rows:
+            parts = self.product(rows).split_with_sizes(self.widths, -1)
+            self._parts.update(enumerate((rows, part) for part in parts))
+        return self._parts.pop(index)[1]
 
 
 class _Part(nn.Module):
-    def __init__(self, together: _Together, index: int) -> None:
+    def __init__(self, joined: Joined, index: int) -> None:
         super().__init__()
-        self.forward = partial(together.part, index)
+        self.forward = partial(joined.part, index)
 
 
 def pack_linears(model: Any) -> None:
@@ -60,8 +63,8 @@ def pack_linears(model: Any) -> None:
         for names in _SAME_INPUT:
             group = [linears[name] for name in names if name in linears]
             if len(group) == len(names) and len({(m.in_features, m.bias is None) for m in group}) == 1:
-                together = _Together([linears.pop(name) for name in names])
+                module.joined = Joined([linears.pop(name) for name in names])
                 for index, name in enumerate(names):
-                    setattr(module, name, _Part(together, index))
+                    setattr(module, name, _Part(module.joined, index))
         for name, linear in linears.items():
             setattr(module, name, HalfWeightLinear(linear.weight, linear.bias))

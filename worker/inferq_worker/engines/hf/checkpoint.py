@@ -24,6 +24,9 @@ class Checkpoint:
             raise missing_gpu(self.device, torch.cuda.device_count())
         if settings.load_in_4bit and self.device.type != "cuda":
             raise InferqError("load_in_4bit needs a CUDA device. On a CPU, use a quantised GGUF.")
+        if settings.int8 and not (self.packs and torch.cpu._is_vnni_supported()):
+            # On other processors torch multiplies 8-bit matrices in a plain loop.
+            raise InferqError("int8 needs the default dtype, on a CPU with AVX-512 VNNI. Else use a Q8_0 GGUF.")
         self._config = AutoConfig.from_pretrained(self.source, **self.options)
         self.sees = hasattr(self._config, "vision_config")
 

@@ -15,6 +15,8 @@ from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import DEFAULT_CONTEXT_TOKENS, Engine, Feed, TextModel
 from inferq_worker.engines.hf.attention import Unsupported
 from inferq_worker.engines.hf.checkpoint import Checkpoint
+from inferq_worker.engines.hf.fused import fuse_layers
+from inferq_worker.engines.hf.int8 import quantize_linears
 from inferq_worker.engines.hf.packed import PackedEngine
 from inferq_worker.engines.hf.plain import PlainEngine
 from inferq_worker.engines.hf.vision import HfVision
@@ -36,9 +38,16 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     declared = model.generation_config.eos_token_id
     end_tokens = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
     vision = HfVision(model, processor) if processor else None
+    vocabulary = HfVocabulary(tokenizer, end_tokens)
     engine: Engine
     if bytes_per_token := _check_packing(model, vision):
-        engine = PackedEngine(model, vision, 2 * settings.slots, *_sizes(model, settings, share, bytes_per_token))
+        capacity, context_tokens = _sizes(model, settings, share, bytes_per_token)
+        fuse_layers(model, context_tokens)
+        engine = PackedEngine(model, vision, 2 * settings.slots, capacity, context_tokens)
+        if settings.int8:
+            quantize_linears(model, engine, vocabulary)
+    elif settings.int8:
+        raise InferqError("int8 needs a model whose jobs can be batched, and the log says why this one's cannot.")
     else:
         del model, vision
         gc.collect()
@@ -53,7 +62,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     template = getattr(processor, "chat_template", None) or tokenizer.chat_template
     return TextModel(
         engine,
-        HfVocabulary(tokenizer, end_tokens),
+        vocabulary,
         str(checkpoint.device),
         template.get("default") if isinstance(template, dict) else template,
         tokenizer.special_tokens_map,

@@ -21,7 +21,7 @@ class PackedEngine:
         self._vision = vision
         self._model = model
         self._device = model.device
-        self._windows = _layer_windows(model.config.get_text_config())
+        self._windows = layer_windows(model.config.get_text_config())
         self._cells = Cells(capacity)
         self.memory = KvMemory(capacity)
         self.slots = slots
@@ -68,19 +68,19 @@ class PackedEngine:
             }
         else:
             inputs = {"input_ids": torch.tensor([tokens], device=self._device)}
+        kept = torch.tensor(wanted or [0], device=self._device)
         output = self._model(
             **inputs,
             position_ids=torch.tensor([positions], device=self._device),
-            logits_to_keep=torch.tensor(wanted or [0], device=self._device),
+            logits_to_keep=kept,
             use_cache=False,
-            packed_step=Step(self.memory, spans, self._device),
-            layer_windows=self._windows,
+            packed_step=Step(self.memory, spans, kept, self._windows),
         )
         logits: Logits = output.logits[0, : len(wanted)].float().cpu().numpy()
         return logits
 
 
-def _layer_windows(config: Any) -> list[int | None]:
+def layer_windows(config: Any) -> list[int | None]:
     """Each layer's sliding window, as the model's own masks would have it."""
     if "mrope_section" in (getattr(config, "rope_parameters", None) or {}):
         raise Unsupported("it places images in three dimensions")

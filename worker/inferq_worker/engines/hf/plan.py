@@ -1,27 +1,23 @@
-"""Plans one step's attention: which queries meet which cells, in a few dense calls.
+"""Plans one step's attention: which queries meet which cells. Every layer reuses the plan.
 
-Queries that share a long prefix meet it together, once, and meet the rest of their cells apart. Each such meeting
-is a part. Parts of like shape are padded into a block, which is one call. Every layer reuses the plan.
+Queries that share a prefix meet it together, once, and meet the rest of their cells apart. Each such meeting is a part.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from inferq_worker.engines.cells import Indices
+from inferq_worker.engines.kernels.attention import Work
+from inferq_worker.engines.kernels.vectors import LANES
 
-# Costs, in units of one query meeting one key.
-_CALL_COST = 4000
-_KEY_READ_COST = 8
-# A shared stretch gets a part of its own if that saves this many reads of a key.
-WORTH_SHARING_KEYS = 2000
-# Bounds a block's copy of the keys and values, and its mask.
-_MAX_BLOCK_KEYS = 8192
+# A shorter stretch of shared cells costs more to merge than it saves.
+_WORTH_SHARING_KEYS = 16
 # A long chunk is cut up, so that its early queries do not meet, and then mask, its late keys.
 _MAX_CAUSAL_QUERIES = 128
+# Registers of queries that one thread takes past the same keys.
+_TASK_TILES = 6
 
 
 class Span(NamedTuple):
@@ -39,22 +35,20 @@ class Part(NamedTuple):
     limits: Indices
 
 
-@dataclass(frozen=True)
-class Block:
-    # [parts, queries], and the same for limits. Padding repeats a real query, and is false in `real`.
-    rows: Indices
-    limits: Indices
-    real: np.ndarray
-    # [parts, keys]. Padding repeats a real cell, since an unwritten one could hold NaN.
-    cells: Indices
-
-
-def plan_blocks(spans: list[Span], *, share: bool, window: int | None) -> list[Block]:
-    parts: list[Part] = []
-    if share and not window and len(spans) > 1:
-        parts, spans = _split_off_shared(spans)
-    parts += [part for span in spans for part in _causal_parts(span, window)]
-    return [_pad(group) for group in _group(parts)]
+def plan_work(spans: list[Span], group: int, window: int | None) -> Work:
+    """`group` query heads share a key head."""
+    shared, rests = _split_off_shared(spans) if not window and len(spans) > 1 else ([], spans)
+    # The largest first, so that the threads end together.
+    parts = sorted(shared + own_parts(rests, window), key=lambda part: -len(part.rows) * len(part.cells))
+    rows, cells, limits = map(np.concatenate, zip(*parts, strict=True))
+    counts, lengths = np.array([(len(part.rows), len(part.cells)) for part in parts]).T
+    offsets = (lengths.cumsum() - lengths).repeat(counts)
+    starts = offsets + np.maximum(limits - window, 0) if window else offsets
+    step = LANES * -(-_TASK_TILES // group)
+    bounds = zip((counts.cumsum() - counts).tolist(), counts.cumsum().tolist(), strict=True)
+    tasks = [(first, min(first + step, end)) for start, end in bounds for first in range(start, end, step)]
+    row_starts = np.concatenate([[0], np.bincount(rows).cumsum()])
+    return Work(cells, rows, starts, offsets + limits, np.array(tasks), rows.argsort(kind="stable"), row_starts)
 
 
 def _split_off_shared(spans: list[Span]) -> tuple[list[Part], list[Span]]:
@@ -69,7 +63,7 @@ def _split_off_shared(spans: list[Span]) -> tuple[list[Part], list[Span]]:
         # The span's new cells have one reader, so every shared stretch ends in a fall.
         for end in (np.flatnonzero(counts[1:] != counts[:-1]) + 1).tolist():
             # A stretch that is too short joins the next one, which has the same start for all of its readers.
-            if (counts[end - 1] - 1) * (end - start) >= WORTH_SHARING_KEYS:
+            if end - start >= _WORTH_SHARING_KEYS:
                 last = int(span.cells[end - 1])
                 stretches[last] = span.cells[start:end]
                 rows[last] += range(span.row, span.row + span.length)
@@ -81,42 +75,13 @@ def _split_off_shared(spans: list[Span]) -> tuple[list[Part], list[Span]]:
     return parts, rests
 
 
-def _causal_parts(span: Span, window: int | None) -> Iterator[Part]:
-    past = len(span.cells) - span.length
-    for start in range(0, span.length, _MAX_CAUSAL_QUERIES):
-        end = min(start + _MAX_CAUSAL_QUERIES, span.length)
-        first = max(0, past + start + 1 - window) if window else 0
-        offsets = np.arange(start, end)
-        yield Part(span.row + offsets, span.cells[first : past + end], past + 1 - first + offsets)
-
-
-def _group(parts: list[Part]) -> Iterator[list[Part]]:
-    """Fill a block while its padding costs less than another call would."""
-    group: list[Part] = []
-    queries = keys = useful = 0
-    for part in sorted(parts, key=lambda part: (len(part.rows).bit_length(), len(part.cells)), reverse=True):
-        cost = _cost(len(part.rows), len(part.cells))
-        queries, keys = max(queries, len(part.rows)), max(keys, len(part.cells))
-        size = len(group) + 1
-        if group and (size * _cost(queries, keys) - useful - cost > _CALL_COST or size * keys > _MAX_BLOCK_KEYS):
-            yield group
-            group, queries, keys, useful = [], len(part.rows), len(part.cells), 0
-        group.append(part)
-        useful += cost
-    yield group
-
-
-def _cost(queries: int, keys: int) -> int:
-    return keys * (queries + _KEY_READ_COST)
-
-
-def _pad(parts: list[Part]) -> Block:
-    def padded(arrays: list[Indices]) -> Indices:
-        table = np.empty((len(arrays), max(map(len, arrays))), np.int64)
-        for line, array in zip(table, arrays, strict=True):
-            line[: len(array)], line[len(array) :] = array, array[-1]
-        return table
-
-    rows = padded([part.rows for part in parts])
-    real = np.arange(rows.shape[1]) < np.array([len(part.rows) for part in parts])[:, None]
-    return Block(rows, padded([part.limits for part in parts]), real, padded([part.cells for part in parts]))
+def own_parts(spans: list[Span], window: int | None) -> list[Part]:
+    parts = []
+    for span in spans:
+        past = len(span.cells) - span.length
+        for start in range(0, span.length, _MAX_CAUSAL_QUERIES):
+            end = min(start + _MAX_CAUSAL_QUERIES, span.length)
+            first = max(0, past + start + 1 - window) if window else 0
+            rows, limits = (np.arange(base + start, base + end) for base in (span.row, past + 1 - first))
+            parts.append(Part(rows, span.cells[first : past + end], limits))
+    return parts

@@ -1,0 +1,95 @@
+"""Attention by torch's own operator, for any device and number type. Parts of like shape are padded into one call."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from inferq_worker.engines.cells import Indices
+from inferq_worker.engines.hf.plan import Part, Span, own_parts
+
+# Costs, in units of one query meeting one key.
+_CALL_COST = 4000
+_KEY_READ_COST = 8
+# Bounds a block's copy of the keys and values, and its mask.
+_MAX_BLOCK_KEYS = 8192
+
+
+class _Block(NamedTuple):
+    parts: int
+    queries: Tensor
+    cells: Tensor
+    mask: Tensor | None
+
+
+class Blocks:
+    """The query heads that share a key head become extra queries of that head, so each key is read once."""
+
+    def __init__(self, spans: list[Span], query: Tensor, key_heads: int, window: int | None) -> None:
+        rows, heads, _ = query.shape
+        group = heads // key_heads
+        # [group, key_heads]: the query head at each place.
+        head_at = np.arange(heads).reshape(key_heads, group).T
+        self._blocks = []
+        for parts in _group(own_parts(spans, window)):
+            block_rows, cells, limits = map(_pad, zip(*parts, strict=True))
+            # [parts, queries, group, key_heads]: rows of the step's queries, seen as [rows * heads, head size].
+            index = block_rows[:, :, None, None] * heads + head_at
+            queries, keys = (torch.from_numpy(array.ravel()).to(query.device) for array in (index, cells))
+            self._blocks.append(_Block(len(parts), queries, keys, _mask(limits, cells.shape[1], group, window, query)))
+        # Where each query's result lies among the blocks' outputs. Padding repeats a query, and so its result.
+        order = torch.cat([block.queries for block in self._blocks])
+        self._sources = order.new_empty(rows * heads).scatter_(0, order, torch.arange(len(order), device=order.device))
+
+    def attend(self, query: Tensor, memory: Tensor, scale: float) -> Tensor:
+        rows, heads, size = query.shape
+        queries = query.reshape(-1, size)
+        outputs = []
+        for block in self._blocks:
+            q = queries.index_select(0, block.queries).view(block.parts, -1, memory.shape[1], size).transpose(1, 2)
+            kv = memory.index_select(0, block.cells).view(block.parts, -1, *memory.shape[1:]).transpose(1, 2)
+            output = functional.scaled_dot_product_attention(q, kv[..., :size], kv[..., size:], block.mask, scale=scale)
+            outputs.append(output.transpose(1, 2).reshape(-1, output.shape[-1]))
+        return torch.cat(outputs).index_select(0, self._sources).view(rows, heads, -1)
+
+
+def _mask(limits: Indices, keys: int, group: int, window: int | None, like: Tensor) -> Tensor | None:
+    if limits.min() == keys and keys <= (window or keys):
+        return None
+    # One row serves all the queries of a part if they see the same keys.
+    same = (limits == limits[:, :1]).all()
+    ends = torch.from_numpy(limits[:, :1] if same else limits.repeat(group, axis=1)).to(like.device)
+    distance = ends[:, None, :, None] - torch.arange(keys, device=like.device)
+    hidden = (distance <= 0) | (distance > (window or keys))
+    return like.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)
+
+
+def _group(parts: list[Part]) -> Iterator[list[Part]]:
+    """Fill a block while its padding costs less than another call would."""
+    group: list[Part] = []
+    queries = keys = useful = 0
+    for part in sorted(parts, key=lambda part: (len(part.rows).bit_length(), len(part.cells)), reverse=True):
+        cost = _cost(len(part.rows), len(part.cells))
+        queries, keys = max(queries, len(part.rows)), max(keys, len(part.cells))
+        size = len(group) + 1
+        if group and (size * _cost(queries, keys) - useful - cost > _CALL_COST or size * keys > _MAX_BLOCK_KEYS):
+            yield group
+            group, queries, keys, useful = [], len(part.rows), len(part.cells), 0
+        group.append(part)
+        useful += cost
+    yield group
+
+
+def _cost(queries: int, keys: int) -> int:
+    return keys * (queries + _KEY_READ_COST)
+
+
+def _pad(arrays: tuple[Indices, ...]) -> Indices:
+    """Padding repeats the last entry. An unwritten cell would not do, since it could hold NaN."""
+    table = np.empty((len(arrays), max(map(len, arrays))), np.int64)
+    for line, array in zip(table, arrays, strict=True):
+        line[: len(array)], line[len(array) :] = array, array[-1]
+    return table

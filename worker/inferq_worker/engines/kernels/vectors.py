@@ -1,0 +1,155 @@
+"""A register of floats as a numba value. LLVM does not keep a tile of sums in registers when given plain loops."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from llvmlite import binding, ir
+from numba import config, types
+from numba.extending import lower_builtin, models, register_model, type_callable
+from numpy.typing import NDArray
+
+from inferq_worker.engines.kernels.compiler import call, inner, primitive
+
+Floats = NDArray[np.float32]
+
+_FEATURES = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+
+
+class _VectorType(types.Type):  # type: ignore[misc]
+    pass
+
+
+_VECTOR = _VectorType("vector")
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+
+
+def _define(operation: Any, emit: Callable[..., Any]) -> None:
+    type_callable(operation)(lambda _: lambda left, right: _VECTOR if left == right == _VECTOR else None)
+    lower_builtin(operation, _VECTOR, _VECTOR)(lambda _, builder, __, values: emit(builder, *values))
+
+
+_define(operator.add, lambda builder, a, b: builder.fadd(a, b, flags=["contract"]))
+_define(operator.sub, lambda builder, a, b: builder.fsub(a, b, flags=["contract"]))
+_define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=["contract"]))
+_define(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
+
+
+def _address(context: Any, builder: Any, signature: Any, values: Any, pointee: Any) -> Any:
+    """Arrays are contiguous, and places in them are counted as if they were flat."""
+    array = context.make_array(signature.args[0])(context, builder, values[0])
+    return builder.bitcast(builder.gep(array.data, [values[1]], inbounds=True), pointee.as_pointer())
+
+
+def _broadcast(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(_FLOATS(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, _INTEGERS(None))
+
+
+@primitive
+def load(_: Any, array: Any, place: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.load(_address(context, builder, signature, values, _FLOATS), align=4)
+
+    return _VECTOR(array, types.intp), emit
+
+
+@primitive
+def store(_: Any, array: Any, place: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        builder.store(values[2], _address(context, builder, signature, values, _FLOATS), align=4)
+
+    return types.none(array, types.intp, vector), emit
+
+
+@primitive
+def spread(_: Any, array: Any, place: Any) -> Any:
+    """One number of an array, in every lane."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return _broadcast(builder, builder.load(_address(context, builder, signature, values, ir.FloatType())))
+
+    return _VECTOR(array, types.intp), emit
+
+
+@primitive
+def prefetch(_: Any, array: Any, place: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        address = _address(context, builder, signature, values, ir.IntType(8))
+        read, second_level, data = (ir.IntType(32)(number) for number in (0, 2, 1))
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
+
+    return types.none(array, types.intp), emit
+
+
+@primitive
+def hadamard(_: Any, vector: Any) -> Any:
+    """The Walsh-Hadamard transform of the lanes, unscaled."""
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        lanes = values[0]
+        for bit in (1 << power for power in range(LANES.bit_length() - 1)):
+            partners = builder.shuffle_vector(lanes, lanes, _INTEGERS([lane ^ bit for lane in range(LANES)]))
+            signs = _FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+            lanes = builder.fadd(builder.fmul(lanes, signs), partners)
+        return lanes
+
+    return _VECTOR(vector), emit
+
+
+@primitive
+def full(_: Any, number: Any) -> Any:
+    return _VECTOR(types.float32), lambda _, builder, __, values: _broadcast(builder, values[0])
+
+
+@primitive
+def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.select(builder.fcmp_ordered("<", *values[:2]), *values[2:])
+
+    return _VECTOR(left, right, then, otherwise), emit
+
+
+@primitive
+def _as_exponent(_: Any, vector: Any) -> Any:
+    """Move each lane's lowest bits to where a float has its exponent."""
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.bitcast(builder.shl(builder.bitcast(values[0], _INTEGERS), _INTEGERS([23] * LANES)), _FLOATS)
+
+    return _VECTOR(vector), emit
+
+
+# Adding it rounds a float to a whole number, and leaves that plus an exponent's bias in the lowest bits.
+_ROUNDER = 1.5 * 2**23 + 127
+_EXP2_TERMS = tuple(
+    np.polynomial.Chebyshev.interpolate(np.exp2, 6, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef[::-1]
+)
+
+
+@inner
+def exp2(x: Any) -> Any:
+    """For x up to 127. Below -100 it is zero, since arithmetic on subnormal numbers is slow."""
+    shifted = x + full(_ROUNDER)
+    fraction = x - (shifted - full(_ROUNDER))
+    power = full(_EXP2_TERMS[0])
+    for term in _EXP2_TERMS[1:]:
+        power = power * fraction + full(term)
+    return if_less(x, full(-100), full(0), power * _as_exponent(shifted))
+
+
+@inner
+def larger(left: Any, right: Any) -> Any:
+    return if_less(left, right, right, left)
+
+
+@inner
+def scratch(count: int) -> Floats:
+    """An unfilled array that starts on a cache line."""
+    memory = np.empty(count + 16, np.float32)
+    start = -np.int64(memory.ctypes.data) % 64 // 4
+    return memory[start : start + count]
