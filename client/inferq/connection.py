@@ -18,6 +18,8 @@ class Connection:
             local = is_loopback(httpx.URL(self.url).host)
         except httpx.InvalidURL as error:
             raise InferqError(f"{url} is not a URL: {error}") from None
+        # Whether a gateway has ever answered here, as opposed to nothing, or a proxy with nothing behind it.
+        self.answered = False
         self._http = httpx.Client(
             base_url=self.url,
             headers={"Authorization": f"Bearer {api_key}"} if api_key else {},
@@ -25,6 +27,9 @@ class Connection:
             # A proxy from the environment cannot reach this machine's loopback.
             trust_env=not local,
         )
+
+    def close(self) -> None:
+        self._http.close()
 
     def call(self, method: str, path: str, **options: Any) -> Any:
         with self.stream(method, path, **options) as response:
@@ -41,16 +46,19 @@ class Connection:
                 if not response.is_success:
                     response.read()
                     raise self._error(response)
+                self.answered = True
                 yield response
         except httpx.TransportError as error:
             raise InferqError(f"Cannot reach {self.url} ({error}). Is inferq up?", "unavailable") from None
 
     def _error(self, response: httpx.Response) -> InferqError:
         try:
-            return InferqError.from_json(response.json()["error"])
+            error = InferqError.from_json(response.json()["error"])
         except (ValueError, LookupError, TypeError):
             code = "unavailable" if response.is_server_error else "invalid_request"
             return InferqError(f"{self.url} answered {response.status_code} {response.reason_phrase}.", code)
+        self.answered = True
+        return error
 
 
 def connect(url: str | None = None, api_key: str | None = None) -> Connection:

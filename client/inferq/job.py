@@ -1,0 +1,79 @@
+"""A job and its events, as a caller sees them."""
+
+import base64
+from dataclasses import dataclass, fields
+from typing import Literal, Self
+
+from inferq_shared import jobs
+from inferq_shared.errors import InferqError
+from inferq_shared.jobs import Json
+
+
+@dataclass(frozen=True)
+class Job(jobs.Job):
+    """A job as it was when it was read."""
+
+    # While queued, its place from 1.
+    position: int | None
+
+    @classmethod
+    def from_json(cls, data: Json) -> Self:
+        known: Json = {field.name: data.get(field.name) for field in fields(cls)}
+        # The gateway keeps these to itself.
+        known.update(owner=jobs.DEFAULT_OWNER, lost_leases=0)
+        return cls(**known)
+
+    @classmethod
+    def refused(cls, error: InferqError) -> Self:
+        """Stands in for a job that the gateway does not have. Its id is empty."""
+        blank = {"id": "", "kind": "chat", "model": "", "priority": 0, "attempts": 0, "created_at": 0}
+        return cls.from_json(blank | {"status": "failed", "error": error.to_json()})
+
+    def to_json(self, position: int | None = None) -> Json:
+        return super().to_json(position or self.position)
+
+    def response(self) -> Json:
+        """The OpenAI response. Raises InferqError unless the job has succeeded."""
+        if self.result is not None:
+            return self.result
+        if self.error:
+            raise InferqError.from_json(self.error)
+        if self.ended:
+            raise InferqError(f"{self.id} was cancelled.", "cancelled")
+        raise InferqError(f"{self.id} is {self.status}. Wait for it first.", "conflict")
+
+    @property
+    def text(self) -> str:
+        """The first choice's text. Raises as `response` does."""
+        response = self.response()
+        if self.kind == "image":
+            raise InferqError(f"{self.id} is an image job, and has no text.")
+        choice = response["choices"][0]
+        return (choice["text"] if self.kind == "completion" else choice["message"]["content"]) or ""
+
+    @property
+    def pngs(self) -> list[bytes]:
+        """An image job's files. Raises as `response` does."""
+        images = self.response().get("data", ())
+        if not images or "b64_json" not in images[0]:
+            raise InferqError(f"{self.id} holds no images: it is a text job, or it asked for URLs.")
+        return [base64.b64decode(image["b64_json"]) for image in images]
+
+
+@dataclass(frozen=True)
+class Event:
+    # After `restart` the answer begins again, and may differ: discard every delta before it.
+    name: Literal["status", "delta", "progress", "restart", "done"]
+    data: Json
+    # The first choice's text up to and including this event. A restart empties it.
+    text: str
+
+    @property
+    def content(self) -> str:
+        """What this event adds to `text`."""
+        return "" if self.data.get("index") else self.data.get("content", "")
+
+    @property
+    def job(self) -> Job | None:
+        """The ended job, in the last event."""
+        return Job.from_json(self.data) if self.name == "done" else None
