@@ -1,120 +1,46 @@
-"""The commands. Each imports what it needs when it runs, so that --help is quick."""
+"""The list of commands, and how a failure is reported."""
 
-import os
 import sys
-from typing import TYPE_CHECKING, Annotated, NoReturn
+from collections.abc import Callable
 
 import typer
 
 from inferq import keys
 from inferq.batch.command import batch
-from inferq.options import Config, DataDir, Url
+from inferq.commands import chat, image, jobs, overview, serving
+from inferq.terminal import report
 from inferq_shared.errors import InferqError
 
-if TYPE_CHECKING:
-    from inferq_shared.settings import Settings
-
 app = typer.Typer(help="A job queue for AI inference.", no_args_is_help=True, pretty_exceptions_enable=False)
-app.add_typer(keys.app, name="keys")
 
-Host = Annotated[str | None, typer.Option(help="Any but loopback needs an API key.", show_default="127.0.0.1")]
-Port = Annotated[int | None, typer.Option(show_default="8000")]
-_MODEL_HELP = "A hub id, a path, or a name from the settings file."
-Models = Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", help=_MODEL_HELP)]
-ServedModel = Annotated[str, typer.Argument(help="A name from /v1/models.")]
-
-
-@app.command()
-def up(
-    models: Models = None,
-    config: Config = None,
-    host: Host = None,
-    port: Port = None,
-    data_dir: DataDir = None,
-) -> None:
-    """Run Redis, the gateway and a worker for each model."""
-    from inferq.up import run
-    from inferq_shared.settings import STARTER_MODEL, load_settings
-
-    settings = load_settings(config, host=host, port=port, data_dir=data_dir)
-    run(settings.serving(models or list(settings.models) or [STARTER_MODEL]))
-
-
-@app.command()
-def api(config: Config = None, host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
-    """Run only the gateway."""
-    from inferq_shared.settings import load_settings
-
-    _become(load_settings(config, host=host, port=port, data_dir=data_dir), "inferq_api")
-
-
-@app.command()
-def worker(
-    model: Annotated[str, typer.Argument(help=_MODEL_HELP)],
-    config: Config = None,
-    data_dir: DataDir = None,
-    device: Annotated[list[str] | None, typer.Option(help="cpu or cuda:N. Repeat it for more replicas.")] = None,
-    cpus: Annotated[list[str] | None, typer.Option(help="Cores, such as 0-3,8. Repeat it for more replicas.")] = None,
-) -> None:
-    """Run only one model's workers."""
-    from inferq.up import run_worker
-    from inferq_shared.settings import load_settings
-
-    settings = load_settings(config, data_dir=data_dir).serving([model])
-    settings.models[model] = settings.models[model].placed(device=device, cpus=cpus)
-    run_worker(settings)
-
-
-@app.command()
-def check_workers(config: Config = None, data_dir: DataDir = None) -> None:
-    """Succeed if a worker on this host is ready. It is meant for a container's health check."""
-    import socket
-
-    from inferq_shared.settings import load_settings
-    from inferq_shared.store import workers
-    from inferq_shared.store.database import open_database
-
-    known = open_database(load_settings(config, data_dir=data_dir)).read(workers.known)
-    if not any(w.alive and w.state == "ready" and w.details.get("host") == socket.gethostname() for w in known):
-        raise InferqError("No worker on this host is ready.")
-
-
-@app.command()
-def pull(models: Models = None, config: Config = None) -> None:
-    """Download models without loading them. By default, those that `inferq up` would serve."""
-    from inferq_shared.settings import STARTER_MODEL, load_settings
-
-    settings = load_settings(config)
-    _become(settings.serving(models or list(settings.models) or [STARTER_MODEL]), "inferq_worker.pull")
-
-
-@app.command()
-def load(model: ServedModel, url: Url = None) -> None:
-    """Load a model, or try a failed one again, and wait until it is ready."""
-    from inferq import orders
-    from inferq.connection import connect
-
-    orders.load(connect(url), model)
-
-
-@app.command()
-def unload(model: ServedModel, url: Url = None) -> None:
-    """Unload a model once its jobs have ended, and wait for that. Its next job loads it again."""
-    from inferq import orders
-    from inferq.connection import connect
-
-    orders.unload(connect(url), model)
-
-
-app.command()(batch)
-
-
-def _become(settings: "Settings", module: str) -> NoReturn:
-    os.execve(sys.executable, [sys.executable, "-P", "-m", module], settings.as_environment())
+_USING, _SERVING = "Using a gateway", "Serving"
+_COMMANDS: dict[str, list[Callable[..., None]]] = {
+    _USING: [chat.chat, image.image, batch, overview.models, overview.status],
+    _SERVING: [
+        serving.up,
+        serving.api,
+        serving.worker,
+        serving.check_workers,
+        serving.pull,
+        serving.load,
+        serving.unload,
+    ],
+}
+for panel, commands in _COMMANDS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+app.add_typer(jobs.app, name="jobs", rich_help_panel=_USING)
+app.add_typer(keys.app, name="keys", rich_help_panel=_SERVING)
 
 
 def main() -> None:
     try:
-        app(prog_name="inferq")
+        sys.exit(app(prog_name="inferq", standalone_mode=False))
+    except typer.TyperException as error:
+        # With no arguments, the help has been printed and there is nothing to add.
+        if message := error.format_message():
+            report(" ".join(message.split()))
+        sys.exit(error.exit_code)
     except (InferqError, OSError) as error:
-        sys.exit(f"inferq: {error}")
+        report(str(error))
+        sys.exit(1)

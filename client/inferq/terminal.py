@@ -1,5 +1,7 @@
 """Text from models and users, made safe to show."""
 
+import sys
+
 _CONTROLS = [*range(0x20), *range(0x7F, 0xA0)]
 _VISIBLE = {code: f"\\x{code:02x}" for code in _CONTROLS} | {ord("\n"): "\n", ord("\t"): "\t", ord("\r"): ""}
 
@@ -10,3 +12,8 @@ def for_terminal(text: str) -> str:
     It works a character at a time, so a stream may be split anywhere. Rich needs `markup=False` as well.
     """
     return text.translate(_VISIBLE)
+
+
+def report(message: str) -> None:
+    """A failure or a remark, kept out of the output that scripts read."""
+    print(f"inferq: {for_terminal(message)}", file=sys.stderr)

@@ -1,0 +1,78 @@
+"""`inferq models` and `inferq status`."""
+
+from typing import TYPE_CHECKING, Any
+
+from inferq.options import Json, Url
+from inferq_shared.errors import InferqError
+
+if TYPE_CHECKING:
+    from inferq.connection import Connection
+
+_GAUGES = {"inferq_queue_depth": "queued", "inferq_running_jobs": "running"}
+
+
+def models(url: Url = None, as_json: Json = False) -> None:
+    """List the models, their states, and the kinds of job that they take."""
+    from inferq.client import Client
+    from inferq.commands.printing import print_json, print_table
+
+    found = Client(url).models()
+    if as_json:
+        print_json(found)
+    else:
+        rows = ((m["id"], m["state"], ", ".join(m["kinds"]) or None, (m["error"] or {}).get("message")) for m in found)
+        print_table(("MODEL", "STATE", "KINDS", "ERROR"), rows)
+
+
+def status(url: Url = None, as_json: Json = False) -> None:
+    """Show queues and workers. It fails unless the gateway is ready."""
+    from inferq.commands.printing import print_json, print_table
+    from inferq.connection import connect
+
+    # Not a Client, which would wait out the very trouble that this is asked about.
+    gateway = connect(url)
+    found, workers = (gateway.call("GET", path)["data"] for path in ("/v1/models", "/v1/workers"))
+    counts = _counts(gateway)
+    queues = [
+        {"model": m["id"], "state": m["state"]} | {name: counts.get((m["id"], name)) for name in _GAUGES.values()}
+        for m in found
+    ]
+    trouble = _trouble(gateway)
+    if as_json:
+        print_json({"url": gateway.url, "ready": not trouble, "models": queues, "workers": workers})
+    else:
+        print(f"{gateway.url} is {'not ready' if trouble else 'ready'}.\n")
+        print_table(("MODEL", "STATE", "QUEUED", "RUNNING"), ([*queue.values()] for queue in queues))
+        print()
+        print_table(("WORKER FOR", "STATE", "HOST", "PID", "DEVICE", "JOBS", "RAM", "VRAM"), map(_worker_row, workers))
+    if trouble:
+        raise trouble
+
+
+def _trouble(gateway: "Connection") -> InferqError | None:
+    try:
+        gateway.call("GET", "/ready")
+    except InferqError as error:
+        return error
+    return None
+
+
+def _counts(gateway: "Connection") -> dict[tuple[str, str], int]:
+    """Each model's queued and running jobs. They are everyone's, so only an admin key gets them."""
+    from prometheus_client.parser import text_string_to_metric_families
+
+    try:
+        with gateway.stream("GET", "/metrics") as response:
+            families = text_string_to_metric_families(response.read().decode())
+    except InferqError as error:
+        if error.code == "forbidden":
+            return {}
+        raise
+    samples = (sample for family in families for sample in family.samples if sample.name in _GAUGES)
+    return {(sample.labels["model"], _GAUGES[sample.name]): int(sample.value) for sample in samples}
+
+
+def _worker_row(worker: dict[str, Any]) -> list[object]:
+    sizes = (worker.get(name) for name in ("memory_bytes", "vram_bytes"))
+    facts = (worker.get(name) for name in ("model", "state", "host", "pid", "device", "jobs"))
+    return [*facts, *(size and f"{size / 2**20:,.0f} MB" for size in sizes)]
