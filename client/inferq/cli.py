@@ -42,5 +42,6 @@ def main() -> None:
             report(" ".join(message.split()))
         sys.exit(error.exit_code)
     except (InferqError, OSError) as error:
-        report(str(error))
+        wrong_key = isinstance(error, InferqError) and error.code == "invalid_api_key"
+        report(f"{error} This command reads it from INFERQ_API_KEY." if wrong_key else str(error))
         sys.exit(1)

@@ -18,6 +18,9 @@ class Connection:
             local = is_loopback(httpx.URL(self.url).host)
         except httpx.InvalidURL as error:
             raise InferqError(f"{url} is not a URL: {error}") from None
+        # httpx would quote such a key in its error.
+        if api_key and not (api_key.isascii() and api_key.isprintable() and api_key == api_key.strip()):
+            raise InferqError("The API key has a stray space, or a character that is not ASCII.", "invalid_api_key")
         # Whether a gateway has ever answered here, as opposed to nothing, or a proxy with nothing behind it.
         self.answered = False
         self._http = httpx.Client(

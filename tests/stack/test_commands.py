@@ -81,6 +81,16 @@ def test_chat_passes_its_options_on(stack, run):
     assert (content(job), job) == ("aaaaaa", stack.job(job["id"]))
 
 
+def test_chat_keeps_reasoning_out_of_the_answer(stack, run):
+    assert run(stack, "chat", script("<think>hm</think>", "yes")) == (0, "yes\n", "hm\n")
+
+
+def test_a_key_that_cannot_be_sent_is_refused_and_not_shown(stack, run, monkeypatch):
+    monkeypatch.setenv("INFERQ_API_KEY", "secret\n")
+    status, _, error = run(stack, "models")
+    assert (status, "INFERQ_API_KEY" in error, "secret" in error) == (1, True, False)
+
+
 def test_chat_reads_standard_input_and_gives_a_pipe_the_exact_text(stack):
     with started(stack, "chat") as process:
         assert process.communicate(script(HOSTILE).encode("utf-8-sig")) == (f"{HOSTILE}\n".encode(), b"")

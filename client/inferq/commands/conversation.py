@@ -68,7 +68,7 @@ class Conversation:
 
     def _stream(self, job: Job) -> Job:
         """The answer goes to standard output, and reasoning to standard error."""
-        printed, aside = "", console(stderr=True)
+        printed, thinking, aside = "", False, console(stderr=True)
         try:
             for event in self._client.stream(job):
                 if event.name == "restart" and printed:
@@ -78,8 +78,10 @@ class Conversation:
                     report("The answer was lost partway, and starts again.")
                 if reasoning := event.data.get("reasoning_content"):
                     aside.out(for_terminal(reasoning), style="dim", end="")
+                elif thinking:
+                    aside.line()
                 print_text(event.content)
-                printed, job = event.text, event.job or job
+                printed, thinking, job = event.text, bool(reasoning), event.job or job
         finally:
             if printed and not printed.endswith("\n"):
                 print()

@@ -31,4 +31,5 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         table.add_row(*("-" if cell is None else " ".join(for_terminal(str(cell)).split()) for cell in row))
     wide = console()
     wide.width = sys.maxsize
-    wide.print(table)
+    for line in wide.render_lines(table, pad=False):
+        print("".join(segment.text for segment in line).rstrip())
