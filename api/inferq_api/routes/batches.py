@@ -6,7 +6,7 @@ from pydantic import Field, field_validator
 
 from inferq_api.access import Owner
 from inferq_api.batch_json import batch_to_json, result_lines
-from inferq_api.gateway import TheGateway
+from inferq_api.gateway import IdempotencyKey, TheGateway
 from inferq_api.http import JsonRoute, Metadata, Paging, Reply, WebhookUrl, deleted_reply, list_reply
 from inferq_shared.body import Body
 from inferq_shared.requests import ENDPOINT_KINDS
@@ -31,10 +31,10 @@ class NewBatch(Body):
 
 
 @router.post("")
-def create_batch(gateway: TheGateway, owner: Owner, new: NewBatch) -> Reply:
+def create_batch(gateway: TheGateway, owner: Owner, new: NewBatch, idempotency_key: IdempotencyKey = None) -> Reply:
     gateway.webhooks.check(new.webhook_url)
     gateway.quota.take(owner, 0)
-    batch = gateway.database.write(batches.create, owner=owner, **new.model_dump())
+    batch = gateway.database.write(batches.create, owner=owner, idempotency_key=idempotency_key, **new.model_dump())
     gateway.batch_files.wake()
     return Reply(batch_to_json(batch))
 

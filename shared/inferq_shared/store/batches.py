@@ -1,5 +1,6 @@
 """Batches: validating, in_progress, finalizing, completed; or failed; or cancelling, cancelled."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -37,12 +38,24 @@ class Line:
     error: Json | None = None
 
 
-def create(connection: Connection, /, input_file_id: str, owner: str, **values: Any) -> Batch:
+def create(
+    connection: Connection, /, input_file_id: str, owner: str, idempotency_key: str | None = None, **values: Any
+) -> Batch:
+    """A known idempotency key gives the earlier batch. The key's digest is kept as the random part of the id."""
+    batch_id = new_id("batch_")
+    values |= {"input_file_id": input_file_id, "owner": owner}
+    if idempotency_key:
+        digest = hashlib.sha256(idempotency_key.encode()).hexdigest()[:16]
+        batch_id = batch_id[: -len(digest)] + digest
+        query = select(batches).where(batches.c.owner == owner, batches.c.id.endswith(digest))
+        if earlier := connection.execute(query).first():
+            if any(earlier._mapping[name] != value for name, value in values.items()):
+                message = f"This Idempotency-Key was used for another request, which became {earlier.id}."
+                raise InferqError(message, "idempotency_conflict")
+            return earlier
     if files.get(connection, input_file_id, owner).purpose != "batch":
         raise InferqError("The input must be a file uploaded with the purpose 'batch'.", param="input_file_id")
-    new = insert(batches).values(
-        id=new_id("batch_"), status="validating", input_file_id=input_file_id, owner=owner, **values
-    )
+    new = insert(batches).values(id=batch_id, status="validating", **values)
     return connection.execute(new.returning(batches)).one()
 
 
