@@ -5,17 +5,51 @@ from typing import Annotated
 
 import typer
 
-from inferq.options import Url
+from inferq.options import Json, Url
+
+_INPUT = "A .csv, .tsv, .xlsx, .jsonl or .txt file, a folder of photos, or an OpenAI batch file."
+_OUTPUT = "A .csv, .tsv, .xlsx or .jsonl file. For an image model, a folder."
+_PROMPT = "What to ask of each row. {column} stands for the row's value."
 
 
 def batch(
-    file: Annotated[Path, typer.Argument(help="An OpenAI batch file: JSON Lines.")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Where to write the results, in input order.")],
+    source: Annotated[Path, typer.Argument(metavar="INPUT", help=_INPUT)],
+    output: Annotated[Path, typer.Option("--output", "-o", help=_OUTPUT)],
+    prompt: Annotated[str | None, typer.Option("--prompt", "-p", help=_PROMPT)] = None,
+    system: Annotated[str | None, typer.Option(help="Instructions that are the same for every row.")] = None,
+    schema: Annotated[Path | None, typer.Option(help="A JSON Schema file. Each property becomes a column.")] = None,
+    choices: Annotated[str | None, typer.Option(help="The allowed answers, such as yes,no.")] = None,
+    model: Annotated[list[str] | None, typer.Option("--model", "-m", help="Repeat it to compare models.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(help="The longest answer.", show_default="1024")] = None,
+    temperature: Annotated[float | None, typer.Option(help="More gives more variety.", show_default="0")] = None,
+    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    size: Annotated[str | None, typer.Option(help="For an image model: WIDTHxHEIGHT.")] = None,
+    field: Annotated[list[str] | None, typer.Option("--set", help="Any other request field: top_p=0.9.")] = None,
+    sheet: Annotated[str | None, typer.Option(help="The workbook's sheet to read.")] = None,
+    encoding: Annotated[str | None, typer.Option(help="For a file that is not Unicode, such as cp1252.")] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Answer only this many rows, to try a prompt.")] = None,
+    detach: Annotated[bool, typer.Option("--detach", help="Submit, and collect the answers later.")] = False,
+    retry_failed: Annotated[bool, typer.Option("--retry-failed", help="Run only what failed last time.")] = False,
+    force: Annotated[bool, typer.Option("--force", help="Overwrite the output.")] = False,
+    as_json: Json = False,
     url: Url = None,
-    force: Annotated[bool, typer.Option("--force", help="Overwrite the output file.")] = False,
 ) -> None:
-    """Run a file of requests. If interrupted, the same command picks the batch up again."""
+    """Put a prompt to each row of a spreadsheet, or each photo. If interrupted, the same command carries on."""
+    from inferq.batch.order import Order, request_fields
     from inferq.batch.run import run
     from inferq.connection import connect
 
-    run(connect(url), file, output, force)
+    order = Order(
+        source=source,
+        output=output,
+        prompt=prompt,
+        system=system,
+        schema=schema,
+        choices=choices,
+        models=list(dict.fromkeys(model or [])),
+        fields=request_fields(field or [], max_tokens=max_tokens, temperature=temperature, seed=seed, size=size),
+        sheet=sheet,
+        encoding=encoding,
+        limit=limit,
+    )
+    run(connect(url), order, detach=detach, retry=retry_failed, force=force, as_json=as_json)

@@ -1,0 +1,26 @@
+"""Checks the models before any work is sent."""
+
+from urllib.parse import quote
+
+from inferq.batch.order import Order
+from inferq.connection import Connection
+from inferq_shared.errors import InferqError
+from inferq_shared.requests import Kind
+
+_NEEDS = {
+    "image": "An output with no suffix is a folder of images, which needs an image model",
+    "vision": "Photos need a vision model",
+    "chat": "A table of answers needs a text model (for images, name a folder as the output)",
+}
+
+
+def require_models(connection: Connection, order: Order, kind: Kind) -> None:
+    """A model's kinds are unknown until it has been loaded, so such a model passes."""
+    named = [[connection.call("GET", f"/v1/models/{quote(name, safe='')}")] for name in order.models]
+    for candidates in named or [connection.call("GET", "/v1/models")["data"]]:
+        fitting = [model for model in candidates if not model["kinds"] or kind in model["kinds"]]
+        if not fitting:
+            names = ", ".join(model["id"] for model in candidates)
+            raise InferqError(f"{_NEEDS[kind]}. " + (f"These are not: {names}." if names else "No model is served."))
+        if all(model["error"] for model in fitting):
+            raise InferqError.from_json(fitting[0]["error"])

@@ -1,0 +1,175 @@
+"""A run's batches at the gateway: as many as its requests need, with each request sent once."""
+
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import IO, Any
+
+from inferq.batch.progress import POLL_INTERVAL_S, new_bar, patiently, wait
+from inferq.batch.receipt import Part, Receipt
+from inferq.batch.work import Request, Work, say
+from inferq.connection import Connection
+from inferq_shared import jsontext
+from inferq_shared.errors import InferqError
+from inferq_shared.jobs import ENDED_BATCH_STATUSES, Json
+from inferq_shared.limits import MAX_BATCH_LINES, MAX_FILE_BYTES, MAX_REQUEST_BYTES, too_large
+
+_NO_ROOM = "rate_limit_exceeded"
+
+
+class Parts:
+    def __init__(self, connection: Connection, receipt: Receipt, path: Path) -> None:
+        self._connection = connection
+        self._receipt = receipt
+        self._path = path
+        # The errors of requests that could not be made, such as a photo that cannot be read.
+        self._unsendable: dict[str, InferqError] = {}
+
+    @property
+    def batch_ids(self) -> list[str]:
+        return [part.batch_id for part in self._receipt.parts if part.batch_id]
+
+    def keep_only(self, keys: set[str]) -> None:
+        """Cancel the batches that hold none of these requests, and forget those that the gateway no longer has."""
+        for part in list(self._receipt.parts):
+            try:
+                self._create(part)
+                if not keys.isdisjoint(part.keys):
+                    self._get(str(part.batch_id))
+                    continue
+                self._call("POST", f"/v1/batches/{part.batch_id}/cancel")
+            except InferqError as error:
+                if error.code not in ("not_found", _NO_ROOM):
+                    raise
+                say(f"{error} Its lines count as not sent.")
+            self._drop(part)
+
+    def run(self, work: Work, keys: set[str], detach: bool) -> list[Json]:
+        """Send what is not yet sent, and wait. What the key's quota has no room for is sent when the rest has ended."""
+        while True:
+            ended = [batch_id for batch_id in self.batch_ids if self._get(batch_id)["status"] in ENDED_BATCH_STATUSES]
+            refusal = self._send(work, keys)
+            batches = [self._accepted(batch_id) if detach else self._get(batch_id) for batch_id in self.batch_ids]
+            if detach and not refusal and all(batch["status"] != "failed" for batch in batches):
+                return batches
+            batches = wait(batches, sum(len(part.keys) for part in self._receipt.parts), self._get)
+            for part, batch in list(zip(self._receipt.parts, batches, strict=True)):
+                if batch["status"] == "failed":
+                    self._drop(part)
+                    refusal = InferqError.from_json(batch["errors"]["data"][0])
+            if not refusal:
+                return batches
+            # If nothing has changed, another try would find no more room.
+            if refusal.code != _NO_ROOM or self.batch_ids == ended:
+                raise InferqError(f"The gateway refused a batch. {refusal}", refusal.code)
+
+    @contextmanager
+    def results(self) -> Iterator[Callable[[Request], bytes]]:
+        """Gives each request's record. They wait on disk, since they may be a night's worth of images."""
+        offsets: dict[str | None, int] = {}
+
+        def record_of(request: Request) -> bytes:
+            if request.key in offsets:
+                spool.seek(offsets[request.key])
+                return spool.readline()
+            error = self._unsendable.get(request.key, InferqError("The input changed while the batch ran."))
+            record = {"id": None, "custom_id": request.custom_id, "response": None, "error": error.to_json()}
+            return jsontext.dump(record) + b"\n"
+
+        with self._scratch() as spool:
+            for part in self._receipt.parts:
+                offsets |= patiently(partial(self._download, part, spool))
+            yield record_of
+
+    def _send(self, work: Work, keys: set[str]) -> InferqError | None:
+        """Returns the gateway's refusal, if it has no room for more."""
+        if not (unsent := keys.difference(*(part.keys for part in self._receipt.parts), self._unsendable)):
+            return None
+        with new_bar() as progress:
+            requests = (request for request in work.requests() if request.key in unsent)
+            for file, held in self._files(iter(progress.track(requests, len(unsent), description="Sending"))):
+                upload = self._call("POST", "/v1/files", data={"purpose": "batch"}, files={"file": ("in.jsonl", file)})
+                self._receipt.parts.append(part := Part(file_id=upload["id"], endpoint=work.endpoint, keys=held))
+                self._receipt.save(self._path)
+                try:
+                    self._create(part)
+                except InferqError as error:
+                    if error.code != _NO_ROOM:
+                        raise
+                    self._drop(part)
+                    return error
+        return None
+
+    def _files(self, requests: Iterator[Request]) -> Iterator[tuple[IO[bytes], list[str | None]]]:
+        """Batch files within the limits, one at a time, each with the keys of its lines."""
+        keys: list[str | None] = []
+        with self._scratch() as file:
+            for request in requests:
+                if not (line := self._line(request)):
+                    continue
+                if len(keys) == MAX_BATCH_LINES or file.tell() + len(line) > MAX_FILE_BYTES:
+                    file.flush()
+                    yield file, keys
+                    keys = []
+                    file.seek(0)
+                    file.truncate()
+                file.write(line)
+                keys.append(request.key)
+            if keys:
+                file.flush()
+                yield file, keys
+
+    def _line(self, request: Request) -> bytes | None:
+        try:
+            if len(line := request.line()) > MAX_REQUEST_BYTES:
+                raise too_large("request", MAX_REQUEST_BYTES)
+            return line + b"\n"
+        except (InferqError, OSError) as error:
+            say(f"Cannot send {request.custom_id}: {error}")
+            self._unsendable[request.key] = error if isinstance(error, InferqError) else InferqError(str(error))
+            return None
+
+    def _create(self, part: Part) -> None:
+        if not part.batch_id:
+            new = {"input_file_id": part.file_id, "endpoint": part.endpoint}
+            part.batch_id = self._call("POST", "/v1/batches", json=new, headers={"Idempotency-Key": part.file_id})["id"]
+            self._receipt.save(self._path)
+
+    def _drop(self, part: Part) -> None:
+        self._receipt.parts.remove(part)
+        if self._receipt.parts or self._receipt.written:
+            self._receipt.save(self._path)
+        else:
+            self._path.unlink(missing_ok=True)
+        with suppress(InferqError):
+            self._connection.call("DELETE", f"/v1/files/{part.file_id}")
+
+    def _download(self, part: Part, spool: IO[bytes]) -> dict[str | None, int]:
+        offsets: list[int] = []
+        with self._connection.stream("GET", f"/v1/batches/{part.batch_id}/results") as response:
+            for line in response.iter_lines():
+                offsets.append(spool.tell())
+                spool.write(f"{line}\n".encode())
+        # A batch that was cancelled while it was being read has fewer results than lines.
+        for key in filter(None, part.keys[len(offsets) :]):
+            self._unsendable[key] = InferqError("The batch was cancelled.", "batch_cancelled")
+        return dict(zip(part.keys, offsets, strict=False))
+
+    def _accepted(self, batch_id: str) -> Json:
+        """The batch, once the gateway has taken or refused its lines."""
+        while (batch := self._get(batch_id))["status"] == "validating":
+            time.sleep(POLL_INTERVAL_S)
+        return batch
+
+    def _get(self, batch_id: str) -> Json:
+        return dict(self._call("GET", f"/v1/batches/{batch_id}"))
+
+    def _call(self, method: str, path: str, **options: Any) -> Any:
+        return patiently(partial(self._connection.call, method, path, **options))
+
+    def _scratch(self) -> IO[bytes]:
+        # The system's folder for temporary files may be in memory.
+        return tempfile.TemporaryFile(dir=self._path.parent)

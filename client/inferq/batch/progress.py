@@ -1,0 +1,61 @@
+"""Waits for batches, and for a gateway that is away."""
+
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
+from rich.text import Text
+
+from inferq.batch.work import console, say
+from inferq_shared.errors import InferqError
+from inferq_shared.jobs import ENDED_BATCH_STATUSES, Json
+
+T = TypeVar("T")
+
+POLL_INTERVAL_S = 0.2
+_RECONNECT_INTERVAL_S = 1
+
+
+class _Rate(ProgressColumn):
+    def render(self, task: Task) -> Text:
+        if not (rate := task.speed):
+            return Text("")
+        return Text(f"{rate:.1f}/s" if rate >= 1 else f"{rate * 60:.1f}/min")
+
+
+def new_bar() -> Progress:
+    columns = "{task.description}", BarColumn(), MofNCompleteColumn(), _Rate(), TimeRemainingColumn(), "left"
+    return Progress(
+        *columns, console=console, transient=True, speed_estimate_period=600, disable=not console.is_terminal
+    )
+
+
+def patiently(call: Callable[[], T]) -> T:
+    told = False
+    while True:
+        try:
+            return call()
+        except InferqError as error:
+            if error.code != "unavailable":
+                raise
+            if not told:
+                say(f"{error} Waiting for it.")
+            told = True
+            time.sleep(_RECONNECT_INTERVAL_S)
+
+
+def lines_done(batch: Json) -> int:
+    return int(batch["request_counts"]["completed"] + batch["request_counts"]["failed"])
+
+
+def wait(batches: list[Json], total: int, refresh: Callable[[str], Json]) -> list[Json]:
+    with new_bar() as progress:
+        bar = progress.add_task("Answering", total=total, completed=sum(map(lines_done, batches)))
+        while running := [n for n, batch in enumerate(batches) if batch["status"] not in ENDED_BATCH_STATUSES]:
+            for n in running:
+                # The more batches there are, the less often each is asked.
+                time.sleep(POLL_INTERVAL_S / len(running) ** 0.5)
+                batches[n] = refresh(batches[n]["id"])
+            progress.update(bar, completed=sum(map(lines_done, batches)))
+    return batches
