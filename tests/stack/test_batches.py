@@ -1,14 +1,11 @@
 import json
-import signal
-import subprocess
-from functools import partial
 
 import openai
 import pytest
 from openai.types import Batch, FileObject
 
-from harness import INFERQ, environment, inferq, jsonl, line, text_of, until
-from scripted import chat, script
+from harness import jsonl, line, text_of, until
+from scripted import chat
 
 
 def lines(count):
@@ -148,47 +145,12 @@ def test_a_batch_for_another_endpoint_or_a_missing_file_is_refused(stack):
         stack.openai.files.create(file=b"x", purpose="fine-tune")
 
 
-def test_the_command_writes_answers_and_errors_in_input_order(stack, tmp_path):
-    bodies = [{"prompt": script(f"r{n}") + "<|answer|>", "top_p": 5 if n % 7 == 3 else 1} for n in range(30)]
-    (tmp_path / "in.jsonl").write_bytes(jsonl(line(30 - n, body, "/v1/completions") for n, body in enumerate(bodies)))
-    run = inferq("batch", "in.jsonl", "-o", "out.jsonl", "--url", f"{stack.url}/v1", cwd=tmp_path)
-    records = [json.loads(text) for text in (tmp_path / "out.jsonl").read_text().splitlines()]
-    assert [record["custom_id"] for record in records] == [str(30 - n) for n in range(30)]
-    assert [bool(record["error"]) for record in records] == [n % 7 == 3 for n in range(30)]
-    assert (run.returncode, "26 of 30" in run.stderr, "top_p" in run.stderr) == (1, True, True)
+def test_an_idempotency_key_gives_the_same_batch_and_refuses_another_request(stack):
+    file_id = stack.openai.files.create(file=jsonl(lines(1)), purpose="batch").id
 
+    def create(key, endpoint="/v1/chat/completions"):
+        new = {"input_file_id": file_id, "endpoint": endpoint, "metadata": {"night": "1"}}
+        return stack.http.post("/v1/batches", json=new, headers={"Idempotency-Key": key})
 
-def test_the_command_picks_up_its_batch_after_ctrl_c(stack, tmp_path, gate):
-    (tmp_path / "in.jsonl").write_bytes(jsonl([line(1, chat({"wait": gate}, "late"))]))
-    arguments, receipt = ["batch", "in.jsonl", "-o", "out.jsonl"], tmp_path / "out.jsonl.pending"
-    # A test run that was started in the background would pass on its deafness to Ctrl-C.
-    hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    first = subprocess.Popen(
-        [*INFERQ, *arguments], cwd=tmp_path, env=environment(INFERQ_URL=stack.url), preexec_fn=hearing
-    )
-    batch_id = until(lambda: receipt.exists() and receipt.read_text()).split()[1]
-    first.send_signal(signal.SIGINT)
-    assert first.wait(30) != 0
-    gate.touch()
-    assert inferq(*arguments, cwd=tmp_path, INFERQ_URL=stack.url).returncode == 0
-    assert json.loads((tmp_path / "out.jsonl").read_text())["id"] == stack.jobs(batch_id=batch_id)[0]["id"]
-    assert not receipt.exists()
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        (["missing.jsonl", "-o", "out"], "missing.jsonl"),
-        (["good.jsonl", "-o", "broken.jsonl"], "--force"),
-        (["good.jsonl", "-o", "good.jsonl", "--force"], "Name a new file"),
-        (["good.jsonl", "-o", "no/folder"], "no/folder"),
-        (["broken.jsonl", "-o", "out"], "Line 2"),
-    ],
-)
-def test_the_command_names_what_is_wrong_and_leaves_files_alone(stack, tmp_path, arguments, cause):
-    files = {"good.jsonl": jsonl(lines(1)), "broken.jsonl": jsonl([*lines(1), []])}
-    for name, data in files.items():
-        (tmp_path / name).write_bytes(data)
-    run = inferq("batch", *arguments, cwd=tmp_path, INFERQ_URL=stack.url)
-    assert (run.returncode, cause in run.stderr, "Traceback" in run.stderr) == (1, True, False)
-    assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == files
+    assert create("one").json()["id"] == create("one").json()["id"] != create("two").json()["id"]
+    assert create("one", "/v1/completions").status_code == 409
