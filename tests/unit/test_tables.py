@@ -185,9 +185,9 @@ def test_a_folder_gives_its_photos_in_natural_order_without_its_clutter():
 
 
 def test_an_image_models_answers_are_a_folder_of_pngs_with_an_index():
-    work = rows("a.txt", "A ../fox!\n", "pictures", prompt=None, fields={"size": "64x64"})
-    assert bodies(work) == [{"size": "64x64", "prompt": "A ../fox!", "response_format": "b64_json"}]
+    work = rows("a.txt", "A ../föx!\n", "pictures", prompt=None, fields={"size": "64x64"})
+    assert bodies(work) == [{"size": "64x64", "prompt": "A ../föx!", "response_format": "b64_json"}]
     record = {"error": None, "response": {"body": {"data": [{"b64_json": base64.b64encode(b"png").decode()}]}}}
     work.write(Path("draft"), lambda _: json.dumps(record))
     assert Path("draft/0001-a-fox.png").read_bytes() == b"png"
-    assert "A ../fox!,0001-a-fox.png," in Path("draft/index.csv").read_text("utf-8")
+    assert "A ../föx!,0001-a-fox.png," in Path("draft/index.csv").read_text("utf-8")

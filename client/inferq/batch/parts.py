@@ -18,6 +18,8 @@ from inferq_shared.jobs import ENDED_BATCH_STATUSES, Json
 from inferq_shared.limits import MAX_BATCH_LINES, MAX_FILE_BYTES, MAX_REQUEST_BYTES, too_large
 
 _NO_ROOM = "rate_limit_exceeded"
+# A gateway repeats a refusal for a moment before it counts again.
+_RECOUNT_S = 2
 
 
 class Parts:
@@ -65,6 +67,7 @@ class Parts:
             # If nothing has changed, another try would find no more room.
             if refusal.code != _NO_ROOM or self.batch_ids == ended:
                 raise InferqError(f"The gateway refused a batch. {refusal}", refusal.code)
+            time.sleep(_RECOUNT_S)
 
     @contextmanager
     def results(self) -> Iterator[Callable[[Request], bytes]]:

@@ -4,6 +4,7 @@ import base64
 import itertools
 import json
 import re
+import unicodedata
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -115,7 +116,9 @@ class Rows:
     def _cells(self, folder: Path, index: int, model: str | None, response: Json) -> list[Any]:
         if not self.writes_folder:
             return self._question.cells(response)
-        words = [f"{self._table.number(index):04}", *re.findall(r"\w+", self._prompts[index][:40].lower())]
+        # ASCII, since not every file system takes more.
+        start = unicodedata.normalize("NFKD", self._prompts[index][:40]).encode("ascii", "ignore").decode()
+        words = [f"{self._table.number(index):04}", *re.findall(r"\w+", start[:40].lower())]
         if len(self._models) > 1:
             words.append(f"model{self._models.index(model) + 1}")
         name = f"{'-'.join(words)}.png"
