@@ -15,6 +15,7 @@ from inferq_api.hub import Hub
 from inferq_shared.errors import InferqError
 from inferq_shared.jobs import Job
 from inferq_shared.requests import Kind
+from inferq_shared.requests import Request as ParsedRequest
 
 _CALLER_LEFT = 499
 
@@ -23,12 +24,13 @@ async def call(
     gateway: Gateway,
     http: Request,
     kind: Kind,
+    body: ParsedRequest,
     idempotency_key: str | None,
     respond: Callable[[Job], Coroutine[Any, Any, Response]],
 ) -> Response:
     gateway.hub.require_room()
     job = await gateway.submit(
-        Submission(kind=kind, request=await http.json()), http.scope["inferq.owner"], idempotency_key
+        Submission(kind=kind, request=await http.json()), http.scope["inferq.owner"], idempotency_key, body
     )
 
     async def abandon() -> None:

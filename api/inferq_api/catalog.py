@@ -6,7 +6,7 @@ from typing import Any, get_args
 
 from inferq_shared.constraints import require_compilable
 from inferq_shared.errors import InferqError, wrong_kind
-from inferq_shared.requests import THINKING_SUFFIX, ChatRequest, Kind, TextRequest, parse_request
+from inferq_shared.requests import THINKING_SUFFIX, ChatRequest, Kind, Request, TextRequest, parse_request
 from inferq_shared.settings import ModelSettings
 from inferq_shared.store.residency import is_supervisor
 from inferq_shared.store.workers import Worker
@@ -16,6 +16,13 @@ _STATES = ("unloading", "ready", "loading", "unloaded", "failed")
 # A machine that could serve a model is waited for this long, before another's failure to load it ends its jobs.
 _AWAY_PATIENCE_S = 300
 _HOST = socket.gethostname()
+
+
+def examine(kind: Kind, request: Request) -> Kind:
+    """The checks of a parsed request that need no catalog. Returns its true kind."""
+    if isinstance(request, TextRequest):
+        require_compilable(request)
+    return "vision" if isinstance(request, ChatRequest) and request.images else kind
 
 
 class Catalog:
@@ -37,20 +44,21 @@ class Catalog:
     def admit(self, kind: Kind, body: Any) -> tuple[Kind, str]:
         """Check a request as far as can be done without its model. Returns its true kind, and the model."""
         request = parse_request(kind, body)
-        if isinstance(request, TextRequest):
-            require_compilable(request)
-        if isinstance(request, ChatRequest) and request.images:
-            kind = "vision"
-        if request.model is not None:
-            candidates = [self.resolve(request.model)]
+        kind = examine(kind, request)
+        return kind, self.choose(kind, request.model)
+
+    def choose(self, kind: Kind, wanted: str | None) -> str:
+        """The model for a job: the one it asks for, or else the first that takes its kind."""
+        if wanted is not None:
+            candidates = [self.resolve(wanted)]
         else:
             # A model that is known to take the kind comes before one that is still loading.
             candidates = sorted(self.names, key=lambda name: kind == "vision" and not self.kinds(name))
         for name in candidates:
             if kind in (self.kinds(name) or self._possible_kinds(name)):
-                return kind, name
-        if request.model is not None:
-            raise wrong_kind(request.model, kind)
+                return name
+        if wanted is not None:
+            raise wrong_kind(wanted, kind)
         raise self._not_found(f"No model takes {kind} jobs.")
 
     def resolve(self, name: str) -> str:

@@ -13,7 +13,7 @@ from fastapi import Depends, Header, Request
 from pydantic import Field
 from redis import RedisError
 
-from inferq_api.catalog import Catalog
+from inferq_api.catalog import Catalog, examine
 from inferq_api.dispatch.batch_files import BatchFiles
 from inferq_api.dispatch.dispatcher import Dispatcher
 from inferq_api.dispatch.webhooks import Webhooks
@@ -27,7 +27,8 @@ from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.jobs import DEFAULT_PRIORITY, LAST_PRIORITY, Job, Json
 from inferq_shared.process import Loop
-from inferq_shared.requests import Kind
+from inferq_shared.requests import Kind, parse_request
+from inferq_shared.requests import Request as ParsedRequest
 from inferq_shared.settings import Settings
 from inferq_shared.store import jobs, pruning, workers
 from inferq_shared.store.database import open_database
@@ -83,21 +84,30 @@ class Gateway:
         self._last_catalog = Catalog(self.settings.models, self.database.read(workers.known))
         return self._last_catalog
 
-    def _admit(self, submission: Submission) -> tuple[Kind, str]:
+    def _choose_model(self, kind: Kind, wanted: str | None) -> str:
         """The dispatcher reads the catalog every second. That is fresh enough to accept a job by, not to refuse one."""
-        if self._last_catalog and submission.request.get("model"):
+        if self._last_catalog and wanted:
             with suppress(InferqError):
-                return self._last_catalog.admit(submission.kind, submission.request)
-        return self.catalog().admit(submission.kind, submission.request)
+                return self._last_catalog.choose(kind, wanted)
+        return self.catalog().choose(kind, wanted)
 
-    async def submit(self, submission: Submission, owner: str, idempotency_key: str | None) -> Job:
-        """Once this returns, the job is on disk and will end, whatever becomes of Redis."""
-        storing = self._submitting.submit(self._submit, submission, owner, idempotency_key)
+    async def submit(
+        self, submission: Submission, owner: str, idempotency_key: str | None, parsed: ParsedRequest | None = None
+    ) -> Job:
+        """Once this returns, the job is on disk and will end, whatever becomes of Redis.
+
+        `parsed` is the submission's request, if the route has validated it already.
+        """
+        storing = self._submitting.submit(self._submit, submission, owner, idempotency_key, parsed)
         return await promptly(asyncio.wrap_future(storing))
 
-    def _submit(self, submission: Submission, owner: str, idempotency_key: str | None) -> Job:
+    def _submit(
+        self, submission: Submission, owner: str, idempotency_key: str | None, parsed: ParsedRequest | None
+    ) -> Job:
         self.webhooks.check(submission.webhook_url)
-        kind, model = self._admit(submission)
+        parsed = parsed or parse_request(submission.kind, submission.request)
+        kind = examine(submission.kind, parsed)
+        model = self._choose_model(kind, parsed.model)
         self.quota.take(owner, 1)
         idempotency = None
         if idempotency_key:

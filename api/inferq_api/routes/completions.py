@@ -44,7 +44,7 @@ async def _complete(gateway: Gateway, http: Request, kind: Kind, body: TextReque
             return await _stream(gateway.hub, job, body.stream_options.include_usage)
         return await collect(gateway.hub, http, job)
 
-    return await call(gateway, http, kind, key, respond)
+    return await call(gateway, http, kind, body, key, respond)
 
 
 async def _stream(hub: Hub, job: Job, include_usage: bool) -> Response:

@@ -18,7 +18,7 @@ router = APIRouter(prefix="/v1", route_class=JsonRoute)
 async def generate_images(
     gateway: TheGateway, http: Request, body: ImageRequest, idempotency_key: IdempotencyKey = None
 ) -> Response:
-    return await call(gateway, http, "image", idempotency_key, lambda job: collect(gateway.hub, http, job))
+    return await call(gateway, http, "image", body, idempotency_key, lambda job: collect(gateway.hub, http, job))
 
 
 @router.get("/jobs/{job_id}/images/{index}.png")
