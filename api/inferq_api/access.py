@@ -65,4 +65,9 @@ async def _owner(request: Request) -> Any:
     return request.scope["inferq.owner"]
 
 
+async def _is_admin(request: Request) -> Any:
+    return request.scope["inferq.admin"]
+
+
 Owner = Annotated[str, Depends(_owner)]
+IsAdmin = Annotated[bool, Depends(_is_admin)]

@@ -14,11 +14,13 @@ from pydantic import Field
 from redis import RedisError
 
 from inferq_api.catalog import Catalog, examine
+from inferq_api.depths import Depths
 from inferq_api.dispatch.batch_files import BatchFiles
 from inferq_api.dispatch.dispatcher import Dispatcher
 from inferq_api.dispatch.webhooks import Webhooks
 from inferq_api.http import Metadata, WebhookUrl, promptly
 from inferq_api.hub import Hub
+from inferq_api.previews import Previews
 from inferq_api.quota import Quota
 from inferq_shared import events
 from inferq_shared.body import Body
@@ -50,6 +52,8 @@ class Gateway:
         self.redis = connect_redis(settings.broker_url)
         self._last_catalog: Catalog | None = None
         self.quota = Quota(self.database, settings.max_unfinished_jobs)
+        self.depths = Depths(self.database)
+        self.previews = Previews(self.database)
         self.webhooks = Webhooks(self.database, settings)
         # The more submissions wait together, the more of them one commit takes.
         self._submitting = ThreadPoolExecutor(64)

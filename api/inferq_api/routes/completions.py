@@ -14,7 +14,7 @@ from inferq_api.relay import Cursor, follow
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.jobs import Job, Json
-from inferq_shared.requests import ChatRequest, CompletionRequest, Kind, TextRequest
+from inferq_shared.requests import ChatRequest, CompletionRequest, Kind
 from inferq_shared.results import envelope
 
 router = APIRouter(prefix="/v1", route_class=JsonRoute)
@@ -38,7 +38,9 @@ async def completion(
     return await _complete(gateway, http, "completion", body, idempotency_key)
 
 
-async def _complete(gateway: Gateway, http: Request, kind: Kind, body: TextRequest, key: str | None) -> Response:
+async def _complete(
+    gateway: Gateway, http: Request, kind: Kind, body: ChatRequest | CompletionRequest, key: str | None
+) -> Response:
     async def respond(job: Job) -> Response:
         if body.stream:
             return await _stream(gateway.hub, job, body.stream_options.include_usage)

@@ -9,12 +9,12 @@ from fastapi.concurrency import run_in_threadpool
 
 from inferq_api.access import Owner
 from inferq_api.calls import with_full_urls
-from inferq_api.gateway import IdempotencyKey, Submission, TheGateway
+from inferq_api.gateway import Gateway, IdempotencyKey, Submission, TheGateway
 from inferq_api.http import JsonRoute, Paging, Reply, deleted_reply, event_stream, list_reply
 from inferq_api.relay import DONE_ID, Cursor, follow
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
-from inferq_shared.jobs import Json, Status
+from inferq_shared.jobs import DEFAULT_PRIORITY, Job, Json, Status
 from inferq_shared.requests import Kind
 from inferq_shared.store import jobs
 
@@ -39,10 +39,13 @@ def list_jobs(
     kind: Kind | None = None,
     model: str | None = None,
     batch_id: str | None = None,
+    brief: Annotated[bool, Query(description="Give each job's `preview` in place of its result.")] = False,
 ) -> Reply:
     found, more = gateway.database.read(
-        jobs.page, page, owner=owner, status=status, kind=kind, model=model, batch_id=batch_id
+        jobs.page, page, brief, owner=owner, status=status, kind=kind, model=model, batch_id=batch_id
     )
+    if brief:
+        return list_reply([gateway.previews.brief(job) for job in found], more)
     return list_reply([with_full_urls(http, job).to_json() for job in found], more)
 
 
@@ -56,6 +59,12 @@ async def get_job(
     if job.status != "queued":
         return Reply(with_full_urls(http, job).to_json())
     return Reply(job.to_json(await run_in_threadpool(gateway.database.read, jobs.position, job)))
+
+
+@router.get("/jobs/{job_id}/request")
+def get_request(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
+    """The OpenAI body, as it was submitted."""
+    return Reply(_stored_request(gateway, gateway.database.read(jobs.get, job_id, owner)))
 
 
 @router.get("/jobs/{job_id}/events")
@@ -86,6 +95,23 @@ def cancel_job(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
     return Reply(gateway.cancel(job_id, owner).to_json())
 
 
+@router.post("/jobs/{job_id}/retry", status_code=202)
+async def retry_job(gateway: TheGateway, owner: Owner, job_id: str, idempotency_key: IdempotencyKey = None) -> Reply:
+    """Submit an ended job's request again, as a new job."""
+    job = await gateway.hub.read_job(job_id, owner)
+    if not job.ended:
+        raise InferqError("This job has not ended. Cancel it first.", "conflict")
+    submission = Submission(
+        kind=job.kind,
+        request=await run_in_threadpool(_stored_request, gateway, job),
+        priority=DEFAULT_PRIORITY if job.batch_id else job.priority,
+        timeout_s=job.timeout_s,
+        metadata=job.metadata,
+        webhook_url=job.webhook_url,
+    )
+    return await submit_job(gateway, owner, submission, idempotency_key)
+
+
 @router.delete("/jobs/{job_id}")
 def delete_job(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
     gateway.delete(job_id, owner)
@@ -95,3 +121,9 @@ def delete_job(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
 @router.get("/webhooks/secret")
 def webhook_secret(gateway: TheGateway, owner: Owner) -> Reply:
     return Reply({"secret": gateway.webhooks.secret(owner)})
+
+
+def _stored_request(gateway: Gateway, job: Job) -> Json:
+    if (request := gateway.database.read(jobs.request, job.id)) is None:
+        raise InferqError("This batch line was refused, so its request was not kept.", "not_found")
+    return request

@@ -13,6 +13,7 @@ from sqlalchemy import (
     delete,
     func,
     insert,
+    null,
     select,
     tuple_,
     update,
@@ -30,6 +31,8 @@ from inferq_shared.store.tallies import Tally
 MAX_CRASHES = 3
 
 _JOB_COLUMNS = [jobs.c[field.name] for field in fields(Job)]
+# A result can hold many megabytes of images.
+_BRIEF_COLUMNS = [null() if column is jobs.c.result else column for column in _JOB_COLUMNS]
 # A batch line goes back to being held; a single job keeps its model's queue.
 _REQUEUED = {
     "status": "queued",
@@ -70,6 +73,12 @@ def get(connection: Connection, job_id: str, owner: str | None) -> Job:
     return Job(*row)
 
 
+def request(connection: Connection, job_id: str) -> Json | None:
+    """None for a batch line that was refused, since its body is not stored."""
+    row = connection.execute(_GET_REQUESTS, {"job_ids": [job_id]}).first()
+    return row.body if row else None
+
+
 def count_unfinished(connection: Connection, owner: str) -> int:
     return connection.execute(
         select(func.count()).where(jobs.c.status.in_(UNFINISHED), jobs.c.owner == owner)
@@ -85,7 +94,8 @@ def position(connection: Connection, job: Job) -> int | None:
     return connection.execute(query).scalar_one() + 1
 
 
-def page(connection: Connection, /, page: Page, **filters: str | None) -> tuple[list[Job], bool]:
+def page(connection: Connection, /, page: Page, brief: bool = False, **filters: str | None) -> tuple[list[Job], bool]:
+    """Brief jobs come without their results."""
     given = {name: value for name, value in filters.items() if value is not None}
     # Only the most selective filter may use an index: SQLite, which keeps no statistics, would guess.
     indexed = (
@@ -94,7 +104,7 @@ def page(connection: Connection, /, page: Page, **filters: str | None) -> tuple[
         else {"owner", next((n for n in ("status", "model", "kind") if n in given), "")}
     )
     wanted = [(jobs.c[name] if name in indexed else jobs.c[name] + "") == value for name, value in given.items()]
-    rows, more = read_page(connection, select(*_JOB_COLUMNS).where(*wanted), page)
+    rows, more = read_page(connection, select(*(_BRIEF_COLUMNS if brief else _JOB_COLUMNS)).where(*wanted), page)
     return [Job(*row) for row in rows], more
 
 

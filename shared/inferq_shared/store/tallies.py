@@ -12,12 +12,12 @@ from inferq_shared.store.tables import batches, counters, jobs, now
 
 FIRST_TOKEN_BUCKETS_S = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300, float("inf"))
 TOKEN_KINDS = ("input", "cached", "output", "reasoning")
+TOTALS = ("succeeded", "failed", "cancelled", *(f"{kind}_tokens" for kind in TOKEN_KINDS))
 
-_BATCH_TOTALS = ("succeeded", "failed", "cancelled", *(f"{kind}_tokens" for kind in TOKEN_KINDS))
 _ADD_TO_BATCH = (
     update(batches)
     .where(batches.c.id == bindparam("batch_id"))
-    .values({name: batches.c[name] + bindparam(f"more_{name}") for name in _BATCH_TOTALS})
+    .values({name: batches.c[name] + bindparam(f"more_{name}") for name in TOTALS})
 )
 # SQLite and PostgreSQL spell this alike, but SQLAlchemy has no one construct for it.
 _ADD_TO_COUNTER = text(
@@ -61,9 +61,7 @@ class Tally:
 
     def save(self, connection: Connection) -> None:
         for batch_id, amounts in self._by_batch.items():
-            connection.execute(
-                _ADD_TO_BATCH, {"batch_id": batch_id, **{f"more_{n}": amounts[n] for n in _BATCH_TOTALS}}
-            )
+            connection.execute(_ADD_TO_BATCH, {"batch_id": batch_id, **{f"more_{n}": amounts[n] for n in TOTALS}})
         if rows := [
             {"model": model, "name": name, "more": more} for (model, name), more in self._by_model.items() if more
         ]:
@@ -74,7 +72,10 @@ def totals(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
     return connection.execute(select(counters)).all()
 
 
-def depths(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
+def depths(connection: Connection, owner: str | None = None) -> Sequence[Row[*tuple[Any, ...]]]:
     """For each model and unfinished status: the number of jobs, and the age of the oldest."""
     summary = select(jobs.c.model, jobs.c.status, func.count(), now() - func.min(jobs.c.created_at))
+    if owner is not None:
+        # `owner || ''` keeps SQLite from walking the owner's ended jobs by the model index.
+        summary = summary.where(jobs.c.owner + "" == owner)
     return connection.execute(summary.where(jobs.c.status.in_(UNFINISHED)).group_by(jobs.c.model, jobs.c.status)).all()
