@@ -11,7 +11,7 @@ from inferq_api.access import Access
 from inferq_api.gateway import Gateway
 from inferq_api.guard import Guard
 from inferq_api.http import ERROR_HANDLERS
-from inferq_api.routes import batches, completions, files, images, jobs, metrics, status
+from inferq_api.routes import batches, completions, dashboard, files, images, jobs, metrics, status, summary
 from inferq_shared.process import settle_in
 from inferq_shared.settings import Settings, require_safe_address
 from inferq_shared.store import keys
@@ -42,6 +42,6 @@ def create_app(settings: Settings) -> FastAPI:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["*"], allow_headers=["*"]
         )
-    for routes in (jobs, completions, images, files, batches, status, metrics):
+    for routes in (jobs, completions, images, files, batches, status, summary, metrics, dashboard):
         app.include_router(routes.router)
     return app

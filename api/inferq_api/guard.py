@@ -9,12 +9,14 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from inferq_api.access import Access
 from inferq_api.http import error_response
+from inferq_api.routes import dashboard
 from inferq_shared.errors import InferqError
 from inferq_shared.jobs import DEFAULT_OWNER
 from inferq_shared.limits import MAX_FILE_BYTES, MAX_REQUEST_BYTES, too_large
 from inferq_shared.settings import is_loopback
 
-_OPEN_PATHS = ("/health", "/ready")
+# The dashboard's files hold no data, and must load in order to ask for a key.
+_OPEN_PATHS = {"/health", "/ready", *dashboard.PATHS}
 _ADMIN_ROUTES = re.compile(r"POST /v1/models/.*|GET /metrics\s*", re.DOTALL)
 _MULTIPART_ALLOWANCE_BYTES = 2**16
 
@@ -41,6 +43,7 @@ class Guard:
         except InferqError as error:
             return await error_response(error)(scope, receive, send)
         scope["inferq.owner"] = caller.owner if caller else DEFAULT_OWNER
+        scope["inferq.admin"] = caller is None or caller.admin
         return await self._app(scope, _limit_body(scope, headers, receive), send)
 
     def _require_local(self, headers: Headers) -> None:
