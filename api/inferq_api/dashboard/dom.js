@@ -46,7 +46,9 @@ function update(node, wanted) {
     return;
   }
   for (const name of node.getAttributeNames()) if (!wanted.hasAttribute(name)) node.removeAttribute(name);
-  for (const { name, value } of wanted.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  for (const { name, value } of wanted.attributes) {
+    if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  }
   node.onclick = wanted.onclick;
   render(node, ...wanted.childNodes);
 }

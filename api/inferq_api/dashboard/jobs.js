@@ -14,12 +14,13 @@ export const jobs = new PagedList(panel, { limit: 15, brief: true }, row, () => 
 
 function row(job) {
   const speed = job.tokens_per_second && `${number(job.tokens_per_second)} tokens/s`;
+  const model = job.model.split("/").at(-1);
   return h(
     "li",
     { "data-key": job.id },
     h("a", { class: "name", href: `#${job.id}` }, job.preview.trim() || job.id),
     badge(job.status),
-    facts(moment(job.created_at), job.kind, job.model, job.batch_id && `line ${job.custom_id}`, speed, job.error?.code),
+    facts(moment(job.created_at), job.kind, model, job.batch_id && `line ${job.custom_id}`, speed, job.error?.code),
   );
 }
 

@@ -28,7 +28,8 @@ function arrange() {
   const options = able.map(({ id }) => h("option", { "data-key": id, value: id }, id));
   const chosen = fields.model.value;
   render(fields.model, options.length ? options : h("option", { value: "" }, `No model takes ${kind} jobs`));
-  if (fields.model.value !== chosen) fields.model.selectedIndex = Math.max(0, able.findIndex(({ id }) => id === chosen));
+  const place = Math.max(0, able.findIndex(({ id }) => id === chosen));
+  if (fields.model.selectedIndex !== place) fields.model.selectedIndex = place;
 }
 
 const following = () => fields.follow.checked && conversation;
@@ -58,7 +59,8 @@ async function request(kind) {
   if (kind === "image") return { ...options("model", "prompt", "size", "steps", "seed"), response_format: "url" };
   const text = fields.prompt.value;
   const file = kind === "vision" && fields.picture.files[0];
-  const content = file ? [{ type: "image_url", image_url: { url: await dataUrl(file) } }, { type: "text", text }] : text;
+  const picture = file && { type: "image_url", image_url: { url: await dataUrl(file) } };
+  const content = picture ? [picture, { type: "text", text }] : text;
   const earlier = following() || (fields.system.value ? [{ role: "system", content: fields.system.value }] : []);
   return { ...options("model", "temperature", "max_tokens"), messages: [...earlier, { role: "user", content }] };
 }

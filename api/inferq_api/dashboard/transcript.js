@@ -11,7 +11,7 @@ export function turn(role, parts) {
 }
 
 export function requestTurns({ messages, prompt, negative_prompt }) {
-  if (messages) return messages.map(({ role, content, tool_calls }) => turn(role, [...parts(content), ...calls(tool_calls)]));
+  if (messages) return messages.map((said) => turn(said.role, [...parts(said.content), ...calls(said.tool_calls)]));
   const prompts = typeof prompt[0] === "number" ? [prompt] : [prompt].flat();
   return [turn("prompt", prompts.map(asText)), turn("negative prompt", [negative_prompt])];
 }
@@ -29,7 +29,8 @@ export function addDelta(answers, { index = 0, content, reasoning_content, tool_
 export function answerTurns(answers) {
   return answers.map((answer, index) => {
     const which = index ? ` ${index + 1}` : "";
-    return [turn(`reasoning${which}`, [answer.reasoning]), turn(`answer${which}`, [answer.content, ...calls(answer.calls)])];
+    const said = [answer.content, ...calls(answer.calls)];
+    return [turn(`reasoning${which}`, [answer.reasoning]), turn(`answer${which}`, said)];
   });
 }
 
