@@ -13,12 +13,14 @@ from fastapi import Depends, Header, Request
 from pydantic import Field
 from redis import RedisError
 
-from inferq_api.catalog import Catalog
+from inferq_api.catalog import Catalog, examine
+from inferq_api.depths import Depths
 from inferq_api.dispatch.batch_files import BatchFiles
 from inferq_api.dispatch.dispatcher import Dispatcher
 from inferq_api.dispatch.webhooks import Webhooks
 from inferq_api.http import Metadata, WebhookUrl, promptly
 from inferq_api.hub import Hub
+from inferq_api.previews import Previews
 from inferq_api.quota import Quota
 from inferq_shared import events
 from inferq_shared.body import Body
@@ -27,7 +29,8 @@ from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.jobs import DEFAULT_PRIORITY, LAST_PRIORITY, Job, Json
 from inferq_shared.process import Loop
-from inferq_shared.requests import Kind
+from inferq_shared.requests import Kind, parse_request
+from inferq_shared.requests import Request as ParsedRequest
 from inferq_shared.settings import Settings
 from inferq_shared.store import jobs, pruning, workers
 from inferq_shared.store.database import open_database
@@ -49,6 +52,8 @@ class Gateway:
         self.redis = connect_redis(settings.broker_url)
         self._last_catalog: Catalog | None = None
         self.quota = Quota(self.database, settings.max_unfinished_jobs)
+        self.depths = Depths(self.database)
+        self.previews = Previews(self.database)
         self.webhooks = Webhooks(self.database, settings)
         # The more submissions wait together, the more of them one commit takes.
         self._submitting = ThreadPoolExecutor(64)
@@ -83,21 +88,30 @@ class Gateway:
         self._last_catalog = Catalog(self.settings.models, self.database.read(workers.known))
         return self._last_catalog
 
-    def _admit(self, submission: Submission) -> tuple[Kind, str]:
+    def _choose_model(self, kind: Kind, wanted: str | None) -> str:
         """The dispatcher reads the catalog every second. That is fresh enough to accept a job by, not to refuse one."""
-        if self._last_catalog and submission.request.get("model"):
+        if self._last_catalog and wanted:
             with suppress(InferqError):
-                return self._last_catalog.admit(submission.kind, submission.request)
-        return self.catalog().admit(submission.kind, submission.request)
+                return self._last_catalog.choose(kind, wanted)
+        return self.catalog().choose(kind, wanted)
 
-    async def submit(self, submission: Submission, owner: str, idempotency_key: str | None) -> Job:
-        """Once this returns, the job is on disk and will end, whatever becomes of Redis."""
-        storing = self._submitting.submit(self._submit, submission, owner, idempotency_key)
+    async def submit(
+        self, submission: Submission, owner: str, idempotency_key: str | None, parsed: ParsedRequest | None = None
+    ) -> Job:
+        """Once this returns, the job is on disk and will end, whatever becomes of Redis.
+
+        `parsed` is the submission's request, if the route has validated it already.
+        """
+        storing = self._submitting.submit(self._submit, submission, owner, idempotency_key, parsed)
         return await promptly(asyncio.wrap_future(storing))
 
-    def _submit(self, submission: Submission, owner: str, idempotency_key: str | None) -> Job:
+    def _submit(
+        self, submission: Submission, owner: str, idempotency_key: str | None, parsed: ParsedRequest | None
+    ) -> Job:
         self.webhooks.check(submission.webhook_url)
-        kind, model = self._admit(submission)
+        parsed = parsed or parse_request(submission.kind, submission.request)
+        kind = examine(submission.kind, parsed)
+        model = self._choose_model(kind, parsed.model)
         self.quota.take(owner, 1)
         idempotency = None
         if idempotency_key:
