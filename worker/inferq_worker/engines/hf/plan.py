@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from inferq_worker.engines.cells import Indices
-from inferq_worker.engines.kernels.attention import Work
+from inferq_worker.engines.kernels.attention import LONE_KEYS, Work
 from inferq_worker.engines.kernels.vectors import LANES
 
 # A shorter stretch of shared cells costs more to merge than it saves.
@@ -38,17 +38,32 @@ class Part(NamedTuple):
 def plan_work(spans: list[Span], group: int, window: int | None) -> Work:
     """`group` query heads share a key head."""
     shared, rests = _split_off_shared(spans) if not window and len(spans) > 1 else ([], spans)
+    every = shared + own_parts(rests, window)
     # The largest first, so that the threads end together.
-    parts = sorted(shared + own_parts(rests, window), key=lambda part: -len(part.rows) * len(part.cells))
+    parts = sorted((part for part in every if len(part.rows) > 1), key=lambda part: -len(part.rows) * len(part.cells))
+    step, tasks, tasked = LANES * -(-_TASK_TILES // group), [], 0
+    for part in parts:
+        start, tasked = tasked, tasked + len(part.rows)
+        tasks += [(first, min(first + step, tasked)) for first in range(start, tasked, step)]
+    parts += [piece for part in every if len(part.rows) == 1 for piece in _pieces(part)]
     rows, cells, limits = map(np.concatenate, zip(*parts, strict=True))
     counts, lengths = np.array([(len(part.rows), len(part.cells)) for part in parts]).T
     offsets = (lengths.cumsum() - lengths).repeat(counts)
-    starts = offsets + np.maximum(limits - window, 0) if window else offsets
-    step = LANES * -(-_TASK_TILES // group)
-    bounds = zip((counts.cumsum() - counts).tolist(), counts.cumsum().tolist(), strict=True)
-    tasks = [(first, min(first + step, end)) for start, end in bounds for first in range(start, end, step)]
-    row_starts = np.concatenate([[0], np.bincount(rows).cumsum()])
-    return Work(cells, rows, starts, offsets + limits, np.array(tasks), rows.argsort(kind="stable"), row_starts)
+    return Work(
+        cells,
+        rows,
+        starts=offsets + np.maximum(limits - window, 0) if window else offsets,
+        ends=offsets + limits,
+        tasks=np.array(tasks, np.int64).reshape(-1, 2),
+        lone=np.arange(tasked, len(rows)),
+        by_row=rows.argsort(kind="stable"),
+        row_starts=np.concatenate([[0], np.bincount(rows).cumsum()]),
+    )
+
+
+def _pieces(part: Part) -> list[Part]:
+    pieces = (part.cells[start : start + LONE_KEYS] for start in range(0, len(part.cells), LONE_KEYS))
+    return [Part(part.rows, cells, np.array([len(cells)])) for cells in pieces]
 
 
 def _split_off_shared(spans: list[Span]) -> tuple[list[Part], list[Span]]:

@@ -12,6 +12,7 @@ from inferq_worker.engines.kernels.vectors import (
     Floats,
     exp2,
     full,
+    highest,
     if_less,
     larger,
     load,
@@ -19,11 +20,14 @@ from inferq_worker.engines.kernels.vectors import (
     scratch,
     spread,
     store,
+    total,
 )
 
 # Sums that a product keeps in registers.
 _SUMS = 8
 _BLOCK_KEYS = 32
+LONE_KEYS = 128
+_PREFETCHED_CELLS = 4
 _MAX_WIDTH = 512
 # From one cell of a block to the next. A constant takes no register, and the odd line spreads cells over the cache.
 _STRIDE = _MAX_WIDTH + 16
@@ -41,6 +45,8 @@ class Work(NamedTuple):
     ends: Indices
     # [tasks, 2]: ranges of meetings that read much the same cells.
     tasks: Indices
+    # Meetings that are in no task. Each has at most LONE_KEYS cells.
+    lone: Indices
     # Row r's meetings are by_row[row_starts[r] : row_starts[r + 1]].
     by_row: Indices
     row_starts: Indices
@@ -48,7 +54,7 @@ class Work(NamedTuple):
 
 def fits(size: int, width: int) -> bool:
     """Whether `attend` takes keys of this size, in cells of this width."""
-    return size % _SUMS == width % max(_SUMS, LANES) == 0 and width <= _MAX_WIDTH
+    return size % max(_SUMS, LANES) == width % max(_SUMS, LANES) == 0 and width <= _MAX_WIDTH
 
 
 @kernel
@@ -57,8 +63,10 @@ def attend(queries: Floats, memory: Floats, scale: float, work: Work) -> Floats:
     rows, heads, size = queries.shape
     value_size = memory.shape[2] - size
     # Each meeting's weighted sum of values, then the sum of its weights, and the power of 2 that both are short of.
-    sums = np.empty((len(work.rows), heads, value_size + 2), np.float32)
-    _meet(len(work.tasks) * memory.shape[1], (queries, memory, np.float32(scale * np.log2(np.e)), work, sums))
+    sums = np.empty((len(work.rows), heads, value_size + LANES), np.float32)
+    arguments = queries, memory, np.float32(scale * np.log2(np.e)), work, sums
+    _meet(len(work.tasks) * memory.shape[1], arguments)
+    _meet_alone(len(work.lone), arguments)
     output = np.empty((rows, heads, value_size), np.float32)
     _merge(tasks_for(rows), (sums, work.by_row, work.row_starts, output))
     return output
@@ -79,14 +87,14 @@ def _add_products(out: Floats, keep: Any, block: Floats, down: int, across: int,
             f = f + vector * spread(block, place + 5 * down)
             g = g + vector * spread(block, place + 6 * down)
             h = h + vector * spread(block, place + 7 * down)
-        for row, total in enumerate((a, b, c, d, e, f, g, h), i):
-            store(out, row * LANES, total if keep is None else total + keep * load(out, row * LANES))
+        for row, new in enumerate((a, b, c, d, e, f, g, h), i):
+            store(out, row * LANES, new if keep is None else new + keep * load(out, row * LANES))
 
 
 @inner
 def _weigh(scores: Floats, count: int, first_key: int, tally: Floats) -> Any:
     """Turn scores into weights, relative to each query's best so far. Returns what earlier sums shrink by."""
-    start, end, hidden, total = load(tally, _START), load(tally, _END), full(-np.inf), full(0)
+    start, end, hidden, weights = load(tally, _START), load(tally, _END), full(-np.inf), full(0)
     best = earlier_best = load(tally, _BEST)
     for key in range(count):
         place = full(first_key + key)
@@ -96,10 +104,10 @@ def _weigh(scores: Floats, count: int, first_key: int, tally: Floats) -> Any:
     for key in range(count):
         weight = exp2(load(scores, key * LANES) - best)
         store(scores, key * LANES, weight)
-        total = total + weight
+        weights = weights + weight
     keep = exp2(earlier_best - best)
     store(tally, _BEST, best)
-    store(tally, _TOTAL, total + keep * load(tally, _TOTAL))
+    store(tally, _TOTAL, weights + keep * load(tally, _TOTAL))
     return keep
 
 
@@ -141,9 +149,10 @@ def _meet(index: int, queries: Floats, memory: Floats, scale: float, work: Work,
             column[i * LANES] = query[i] * scale
         column[tally + _START], column[tally + _END] = work.starts[meeting] - begin, work.ends[meeting] - begin
         column[tally + _BEST] = _LOWEST
-    block, scores, cells = scratch(_BLOCK_KEYS * _STRIDE), scratch(_BLOCK_KEYS * LANES), work.cells[:end]
+    block = scratch(_BLOCK_KEYS * _STRIDE)
+    scores = scratch(_BLOCK_KEYS * LANES)
     for start in range(begin, end, _BLOCK_KEYS):
-        _gather(block, memory, key_head, cells[start:])
+        _gather(block, memory, key_head, work.cells[start:end])
         for tile in range(tiles):
             count = min(_BLOCK_KEYS, work.ends[first + (min(lanes, (tile + 1) * LANES) - 1) // group] - start)
             if count > 0:
@@ -162,20 +171,64 @@ def _meet(index: int, queries: Floats, memory: Floats, scale: float, work: Work,
 
 
 @parallel
+def _meet_alone(index: int, queries: Floats, memory: Floats, scale: float, work: Work, sums: Floats) -> None:
+    """One row's queries would leave most lanes empty, so here the lanes run along a head."""
+    meeting = work.lone[index]
+    cells, query, result = (
+        work.cells[work.starts[meeting] : work.ends[meeting]],
+        queries[work.rows[meeting]],
+        sums[meeting],
+    )
+    (heads, size), (_, key_heads, width) = query.shape, memory.shape
+    group = heads // key_heads
+    scores = scratch(heads * LONE_KEYS).reshape(heads, LONE_KEYS)
+    scores.fill(-np.inf)
+    for key in range(len(cells)):
+        coming = cells[min(key + _PREFETCHED_CELLS, len(cells) - 1)]
+        for key_head in range(key_heads):
+            for i in range(0, size, LANES):
+                prefetch(memory, (coming * key_heads + key_head) * width + i)
+            for head in range(key_head * group, (key_head + 1) * group):
+                product = full(0)
+                for i in range(0, size, LANES):
+                    product = product + load(query, head * size + i) * load(
+                        memory, (cells[key] * key_heads + key_head) * width + i
+                    )
+                scores[head, key] = total(product) * scale
+    result.fill(0)
+    for head in range(heads):
+        line = scores[head]
+        best = result[head, -1] = highest(line)
+        for key in range(0, len(cells), LANES):
+            weights = exp2(load(line, key) - full(best))
+            store(line, key, weights)
+            result[head, -2] += total(weights)
+    for key in range(len(cells)):
+        coming = cells[min(key + _PREFETCHED_CELLS, len(cells) - 1)]
+        for key_head in range(key_heads):
+            for i in range(size, width, LANES):
+                prefetch(memory, (coming * key_heads + key_head) * width + i)
+                value = load(memory, (cells[key] * key_heads + key_head) * width + i)
+                for head in range(key_head * group, (key_head + 1) * group):
+                    place = head * result.shape[1] + i - size
+                    store(result, place, load(result, place) + value * spread(scores, head * LONE_KEYS + key))
+
+
+@parallel
 def _merge(index: int, sums: Floats, by_row: Indices, row_starts: Indices, output: Floats) -> None:
     rows, heads, size = output.shape
     for row in rows_of(index, rows):
         first, last = row_starts[row], row_starts[row + 1]
         for head in range(heads):
-            best, total = np.float32(_LOWEST), np.float32(0)
+            best, weights = np.float32(_LOWEST), np.float32(0)
             for meeting in range(first, last):
                 best = max(best, sums[by_row[meeting], head, -1])
             for meeting in range(first, last):
-                total += np.exp2(sums[by_row[meeting], head, -1] - best) * sums[by_row[meeting], head, -2]
+                weights += np.exp2(sums[by_row[meeting], head, -1] - best) * sums[by_row[meeting], head, -2]
             for i in range(size):
                 output[row, head, i] = 0
             for meeting in range(first, last):
                 source = by_row[meeting]
-                share = np.exp2(sums[source, head, -1] - best) / total
+                share = np.exp2(sums[source, head, -1] - best) / weights
                 for i in range(size):
                     output[row, head, i] += share * sums[source, head, i]

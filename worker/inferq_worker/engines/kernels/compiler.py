@@ -18,6 +18,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Sums may be reordered, but NaN and infinity keep their meaning.
 _OPTIONS = {"fastmath": {"reassoc", "contract", "nsz"}, "error_model": "numpy"}
+# Without numba's allocator a view needs no reference count, for which threads would contend.
+_INNER_OPTIONS = {**_OPTIONS, "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _INTEGER = ir.IntType(32)
 
 # numba notices a change to a kernel's own file, and not to the files that it calls into.
@@ -34,8 +36,7 @@ def kernel(function: Function) -> Function:
 
 def inner(function: Function) -> Function:
     """For kernels to call."""
-    options = {"forceinline": True, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(Function, numba.njit(function, **options, **_OPTIONS))
+    return cast(Function, numba.njit(function, forceinline=True, **_INNER_OPTIONS))
 
 
 def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -45,7 +46,7 @@ def primitive(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def parallel(function: Callable[..., None]) -> Callable[[int, tuple[Any, ...]], None]:
     """Turn `function(index, *arguments)` into one of `(count, arguments)`, whose indices the free threads take."""
-    task: Any = inner(function)
+    task = numba.njit(function, **_INNER_OPTIONS)
 
     @primitive
     def run(typing: Any, count: Any, arguments: Any) -> Any:

@@ -5,7 +5,18 @@ from numpy.typing import NDArray
 
 from inferq_worker.engines.kernels.compiler import kernel, parallel
 from inferq_worker.engines.kernels.rows import rows_of, tasks_for
-from inferq_worker.engines.kernels.vectors import LANES, Floats, full, hadamard, larger, load, scratch, store
+from inferq_worker.engines.kernels.vectors import (
+    LANES,
+    Floats,
+    full,
+    hadamard,
+    highest_lane,
+    larger,
+    load,
+    scratch,
+    store,
+    total,
+)
 
 Bytes = NDArray[np.int8]
 
@@ -25,7 +36,7 @@ def quantize(rows: Floats, factors: Floats) -> tuple[Bytes, Floats]:
 def _quantize(task: int, rows: Floats, factors: Floats, out: Bytes, scales: Floats) -> None:
     width = len(factors)
     block = width & -width
-    turned, peaks = scratch(width), scratch(LANES)
+    turned = scratch(width)
     for row in rows_of(task, len(rows)):
         for i in range(0, width, LANES):
             store(turned, i, hadamard(load(rows, row * width + i) * load(factors, i)))
@@ -42,8 +53,7 @@ def _quantize(task: int, rows: Floats, factors: Floats, out: Bytes, scales: Floa
             number = load(turned, i)
             peak, poison = larger(peak, larger(number, full(0) - number)), poison + number * full(0)
         # A row that is not finite gets a scale that is not.
-        store(peaks, 0, peak + poison)
-        step = peaks.max() / np.float32(127)
+        step = (highest_lane(peak) + total(poison)) / np.float32(127)
         inverse = np.float32(1) / step
         for i in range(width):
             out[row, i] = np.int32(np.rint(turned[i] * inverse))

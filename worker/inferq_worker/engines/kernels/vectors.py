@@ -107,6 +107,39 @@ def full(_: Any, number: Any) -> Any:
 
 
 @primitive
+def total(_: Any, vector: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return call(builder, f"llvm.vector.reduce.fadd.v{LANES}f32", ir.FloatType(), ir.FloatType()(0), values[0])
+
+    return types.float32(vector), emit
+
+
+@primitive
+def highest_lane(_: Any, vector: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), values[0])
+
+    return types.float32(vector), emit
+
+
+@primitive
+def scratch(_: Any, count: Any) -> Any:
+    """An unfilled array that starts on a cache line, and lasts as long as the function that asks for it."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        memory = builder.alloca(ir.FloatType(), values[0])
+        memory.align = 64
+        array = context.make_array(signature.return_type)(context, builder)
+        item_bytes = context.get_constant(types.intp, 4)
+        context.populate_array(
+            array, data=memory, shape=values, strides=[item_bytes], itemsize=item_bytes, meminfo=None
+        )
+        return array._getvalue()
+
+    return types.float32[::1](types.intp), emit
+
+
+@primitive
 def if_less(_: Any, left: Any, right: Any, then: Any, otherwise: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *values[:2]), *values[2:])
@@ -148,8 +181,10 @@ def larger(left: Any, right: Any) -> Any:
 
 
 @inner
-def scratch(count: int) -> Floats:
-    """An unfilled array that starts on a cache line."""
-    memory = np.empty(count + 16, np.float32)
-    start = -np.int64(memory.ctypes.data) % 64 // 4
-    return memory[start : start + count]
+def highest(numbers: Floats) -> float:
+    """Of whole registers. It may pass over a NaN."""
+    best = load(numbers, 0)
+    for i in range(LANES, len(numbers), LANES):
+        best = larger(best, load(numbers, i))
+    top: float = highest_lane(best)
+    return top
