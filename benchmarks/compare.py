@@ -5,12 +5,10 @@ import json
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +17,7 @@ from openai import OpenAI
 import drive
 import llama_source
 import servers
+import workloads
 from inferq_shared.settings import STARTER_MODEL
 from inferq_worker.hardware import usable_cores
 
@@ -27,74 +26,95 @@ TUNED = {
     "classify": (1, ""),
     "docqa": (1, ""),
     "extract": (16, ""),
-    "rewrite": (8, "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8"),
-    "chat": (16, ""),
+    "rewrite": (24, ""),
+    "chat": (32, ""),
 }
 DEFAULT_SLOTS = 4
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PEER = "llama-tuned"
 
-
-@dataclass(frozen=True)
-class Contender:
-    start: Callable[[], AbstractContextManager[OpenAI]]
-    # Requests in flight at once; None sends the file through /v1/batches.
-    concurrency: int | None
+Report = dict[str, float]
+Contender = Callable[[Path], Report]
 
 
 def contenders(model: str, workload: str) -> dict[str, Contender]:
-    peer = partial(servers.llama_server, llama_source.gguf(model, "q8_0"))
-    slots, flags = TUNED[workload]
-    tuned_flags = ["-t", str(usable_cores()), "-np", str(slots), *flags.split()]
+    """Each takes a batch file. Models are converted only for the contenders that run."""
+    slots, flags = TUNED.get(workload, (1, ""))
+
+    def gguf() -> dict[str, Path]:
+        projector = {"mmproj": llama_source.gguf(model, "f16", "--mmproj")} if workload == "vision" else {}
+        return {"source": llama_source.gguf(model, "q8_0"), **projector}
+
+    def peer(*flags: str) -> AbstractContextManager[OpenAI]:
+        files = gguf()
+        return servers.llama_server(
+            files.pop("source"), [*flags, *(word for name, path in files.items() for word in (f"--{name}", str(path)))]
+        )
+
+    ours = partial(servers.inferq, "model", source=model)
     return {
-        "inferq": Contender(partial(servers.inferq, "model", source=model), None),
-        "inferq-requests": Contender(partial(servers.inferq, "model", source=model), 64),
-        "inferq-gguf": Contender(partial(servers.inferq, "model", source=llama_source.gguf(model, "q8_0")), None),
-        "llama-default": Contender(partial(peer, []), DEFAULT_SLOTS),
-        "llama-tuned": Contender(partial(peer, tuned_flags), slots),
+        "inferq": partial(measure, ours, None),
+        "inferq-int8": partial(measure, partial(ours, int8=True), None),
+        "inferq-requests": partial(measure, ours, 64),
+        "inferq-gguf": partial(measure, lambda: ours(**gguf()), None),
+        "openvino": partial(measure_openvino, model),
+        "llama-default": partial(measure, peer, DEFAULT_SLOTS),
+        PEER: partial(measure, partial(peer, "-t", str(usable_cores()), "-np", str(slots), *flags.split()), slots),
     }
 
 
-def measure(contender: Contender, path: Path) -> dict[str, float]:
+def measure(start_server: Callable[[], AbstractContextManager[OpenAI]], concurrency: int | None, path: Path) -> Report:
+    """Without a number of requests to keep in flight, the file goes through /v1/batches."""
     lines = [json.loads(line) for line in path.read_bytes().splitlines()]
-    with contender.start() as client:
+    with start_server() as client:
         start = time.perf_counter()
-        if contender.concurrency:
-            done = drive.as_requests(client, lines, contender.concurrency)
-        else:
-            done = drive.as_batch(client, path)
+        done = drive.as_requests(client, lines, concurrency) if concurrency else drive.as_batch(client, path)
         return drive.report(path, lines, done, time.perf_counter() - start)
 
 
-def print_table(reports: dict[str, dict[str, list[dict[str, float]]]]) -> None:
-    names = list(next(iter(reports.values())))
-    print(f"| Workload | {' | '.join(names)} |\n|---{'|---' * len(names)}|")
-    for workload, runs in reports.items():
-        cells = []
-        for name in names:
-            seconds = statistics.median(run["seconds"] for run in runs[name])
-            cached = statistics.median(run["cached_tokens"] / run["prompt_tokens"] for run in runs[name])
-            cells.append(f"{seconds:.1f} s ({cached:.0%})")
-        print(f"| {workload} | {' | '.join(cells)} |")
+def measure_openvino(model: str, path: Path) -> Report:
+    command = [
+        sys.executable,
+        Path(__file__).with_name("openvino_peer.py"),
+        model,
+        llama_source.gguf(model, "f16"),
+        path,
+    ]
+    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
+
+
+def print_table(seconds: dict[str, dict[str, float]]) -> None:
+    """Takes each contender's time for each workload."""
+    columns = list(next(iter(seconds.values())))
+    print(f"| Seconds | {' | '.join(columns)} | Speed-up |\n|---{'|---' * len(columns)}|---|")
+    for name, times in seconds.items():
+        mean = statistics.geometric_mean(seconds.get(PEER, times)[w] / times[w] for w in columns)
+        print(f"| {name} | {' | '.join(f'{time:.1f}' for time in times.values())} | {mean:.2f} |")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to workloads.py.")
     parser.add_argument("--model", default=STARTER_MODEL, help="a hub id or a folder")
-    parser.add_argument("--workloads", nargs="+", choices=TUNED, default=list(TUNED))
-    parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="columns of the table")
+    parser.add_argument("--workloads", nargs="+", choices=[*TUNED, "vision"], default=list(TUNED))
+    parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="rows of the table")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the speed-ups in")
     args, workload_options = parser.parse_known_args()
-    reports: dict[str, dict[str, list[dict[str, float]]]] = defaultdict(lambda: defaultdict(list))
-    with tempfile.TemporaryDirectory() as folder:
-        writer = Path(__file__).with_name("workloads.py")
-        subprocess.run([sys.executable, writer, folder, "--model", "model", *workload_options], check=True)
+    seconds: dict[str, dict[str, float]] = defaultdict(dict)
+    with workloads.written(*workload_options) as folder:
         for workload in args.workloads:
-            for _ in range(args.runs):
-                for name, contender in contenders(args.model, workload).items():
-                    if not args.only or name in args.only:
-                        report = measure(contender, Path(folder) / f"{workload}.jsonl")
-                        print(name, json.dumps(report), file=sys.stderr, flush=True)
-                        reports[workload][name].append(report)
-    print_table(reports)
+            runs = defaultdict(list)
+            every = contenders(VISION_MODEL if workload == "vision" else args.model, workload)
+            for name in (args.only or list(every)) * args.runs:
+                report = every[name](folder / f"{workload}.jsonl")
+                print(name, json.dumps(report), file=sys.stderr, flush=True)
+                runs[name].append(report["seconds"])
+                seconds[name][workload] = statistics.median(runs[name])
+    print_table(seconds)
+    if args.chart:
+        from chart import draw
+
+        draw(seconds, PEER, args.chart)
 
 
 if __name__ == "__main__":

@@ -12,7 +12,9 @@ import io
 import json
 import random
 import re
+import tempfile
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -83,10 +85,10 @@ def classify(prose: Prose, rng: random.Random, scale: float) -> Iterator[Body]:
             yield ask(f"Sentence: {row}\nAnswer:", 6, system)
 
 
-def docqa(prose: Prose, rng: random.Random, scale: float) -> Iterator[Body]:
+def docqa(prose: Prose, rng: random.Random, scale: float, words: int = 400) -> Iterator[Body]:
     """Six questions about each document."""
     for _ in range(round(8 * scale)):
-        document = prose.take(400)
+        document = prose.take(words)
         for question in QUESTIONS:
             yield ask(f"{document}\n\n{question}", 32, "Answer from the text.")
 
@@ -128,7 +130,15 @@ def vision(prose: Prose, rng: random.Random, scale: float) -> Iterator[Body]:
             yield ask([{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}], 16)
 
 
-def main() -> None:
+@contextmanager
+def written(*options: str) -> Iterator[Path]:
+    """A folder of every workload, for a model called "model"."""
+    with tempfile.TemporaryDirectory() as folder:
+        main([folder, "--model", "model", "--vision-model", "model", *options])
+        yield Path(folder)
+
+
+def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("out", type=Path)
     parser.add_argument("--model", required=True)
@@ -136,7 +146,9 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--scale", type=float, default=1.0)
     parser.add_argument("--text", type=Path)
-    args = parser.parse_args()
+    parser.add_argument("--shuffle", action="store_true", help="put the lines in random order")
+    parser.add_argument("--document-words", type=int, default=400, help="the length of docqa's documents")
+    args = parser.parse_args(arguments)
 
     text = args.text.read_text("utf-8") if args.text else " ".join(topics.values())
     models = dict.fromkeys([classify, docqa, extract, rewrite, chat], args.model)
@@ -145,8 +157,12 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     for workload, model in models.items():
         rng = random.Random(f"{workload.__name__}{args.seed}")
+        options = {"words": args.document_words} if workload is docqa else {}
+        bodies = list(workload(Prose(text, rng), rng, args.scale, **options))
+        if args.shuffle:
+            rng.shuffle(bodies)
         with (args.out / f"{workload.__name__}.jsonl").open("w", encoding="utf-8") as file:
-            for n, body in enumerate(workload(Prose(text, rng), rng, args.scale)):
+            for n, body in enumerate(bodies):
                 line = {"custom_id": f"{workload.__name__}-{n}", "method": "POST", "url": "/v1/chat/completions"}
                 print(json.dumps({**line, "body": {"model": model, **body}}), file=file)
 

@@ -1,15 +1,17 @@
-"""Redis and PostgreSQL servers that a test owns, and can break."""
+"""Redis, PostgreSQL and nginx servers that a test owns, and can break."""
 
 import itertools
 import os
 import shutil
 import subprocess
 import tempfile
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx
 import psutil
 import psycopg
+import pytest
 from redis import RedisError
 
 from harness import free_port, until
@@ -78,3 +80,22 @@ class Postgres:
     def _run(self, program, *arguments):
         command = [Path(INITDB).with_name(program), "-D", self.folder / "data", *arguments]
         subprocess.run(command, user=self._user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
+
+
+@contextmanager
+def nginx(folder, location):
+    """A reverse proxy with nginx's defaults and this one location block. Gives its URL."""
+    if not shutil.which("nginx"):
+        pytest.skip("needs nginx")
+    port = free_port()
+    folders = " ".join(f"{name}_temp_path {folder};" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    server = f"server {{ listen 127.0.0.1:{port}; {location} }}"
+    config = f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {folders} {server} }}"
+    (folder / "nginx.conf").write_text(config)
+    with subprocess.Popen(["nginx", "-p", folder, "-c", "nginx.conf", "-e", "stderr"]) as process:
+        try:
+            url = f"http://127.0.0.1:{port}"
+            httpx.Client(transport=httpx.HTTPTransport(retries=5)).get(url)
+            yield url
+        finally:
+            process.terminate()

@@ -55,7 +55,7 @@ async def call(
 
 async def collect(hub: Hub, http: Request, job: Job) -> Response:
     job = with_full_urls(http, await hub.wait_for_end(job.id, job.owner))
-    return Reply(job.result) if job.result else refusal(failure(job))
+    return Reply(job.result) if job.result else refusal(job.failure())
 
 
 def with_full_urls(http: Request, job: Job) -> Job:
@@ -65,10 +65,6 @@ def with_full_urls(http: Request, job: Job) -> Job:
     base = str(http.base_url).rstrip("/")
     data = [{**image, "url": base + image["url"]} if "url" in image else image for image in job.result["data"]]
     return replace(job, result={**job.result, "data": data})
-
-
-def failure(job: Job) -> InferqError:
-    return InferqError.from_json(job.error) if job.error else InferqError("The job was cancelled.", "cancelled")
 
 
 def refusal(error: InferqError) -> Response:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+from urllib.parse import quote
 
 import httpx
 
@@ -62,6 +63,10 @@ class Connection:
             return InferqError(f"{self.url} answered {response.status_code} {response.reason_phrase}.", code)
         self.answered = True
         return error
+
+
+def model_path(name: str) -> str:
+    return f"/v1/models/{quote(name, safe='')}"
 
 
 def connect(url: str | None = None, api_key: str | None = None) -> Connection:

@@ -36,10 +36,8 @@ class Job(jobs.Job):
         """The OpenAI response. Raises InferqError unless the job has succeeded."""
         if self.result is not None:
             return self.result
-        if self.error:
-            raise InferqError.from_json(self.error)
         if self.ended:
-            raise InferqError(f"{self.id} was cancelled.", "cancelled")
+            raise self.failure()
         raise InferqError(f"{self.id} is {self.status}. Wait for it first.", "conflict")
 
     @property

@@ -2,9 +2,8 @@
 
 import time
 from typing import Any
-from urllib.parse import quote
 
-from inferq.connection import Connection
+from inferq.connection import Connection, model_path
 from inferq_shared.errors import InferqError
 
 _POLL_S = 0.2
@@ -24,7 +23,7 @@ def unload(gateway: Connection, name: str) -> None:
 
 def _order(gateway: Connection, name: str, verb: str) -> Any:
     """Returns the model once it is no longer loading, or unloading."""
-    path = f"/v1/models/{quote(name, safe='')}"
+    path = model_path(name)
     model = gateway.call("POST", f"{path}/{verb}")
     while model["state"] == f"{verb}ing":
         time.sleep(_POLL_S)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from inferq_shared.errors import InferqError
 from inferq_shared.requests import Kind
 
 Json = dict[str, Any]
@@ -43,6 +44,10 @@ class Job:
     @property
     def ended(self) -> bool:
         return self.status not in UNFINISHED
+
+    def failure(self) -> InferqError:
+        """Why an ended job has no result."""
+        return InferqError.from_json(self.error) if self.error else InferqError("The job was cancelled.", "cancelled")
 
     def to_json(self, position: int | None = None) -> Json:
         shown = {name: value for name, value in vars(self).items() if name not in ("owner", "lost_leases")}

@@ -3,15 +3,15 @@
 import json
 import re
 import shutil
-import subprocess
 
 import httpx
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from harness import SCRIPTED, Stack, content, free_port, inferq, line, until
+from harness import SCRIPTED, Stack, content, inferq, line, until
 from pictures import data_url, saved, square
 from scripted import chat, script
+from services import nginx
 from subjects.diffusion import save_checkpoint
 
 ADMIN_KEY = "the-operators-own-key"
@@ -59,21 +59,8 @@ def keyed(tmp_path_factory):
 
 @pytest.fixture
 def prefixed_url(keyed, tmp_path):
-    if not shutil.which("nginx"):
-        pytest.skip("needs nginx")
-    port = free_port()
-    folders = " ".join(f"{name}_temp_path {tmp_path};" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    server = f"server {{ listen 127.0.0.1:{port}; location /inferq/ {{ proxy_pass {keyed.url}/; }} }}"
-    config = f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {folders} {server} }}"
-    (tmp_path / "nginx.conf").write_text(config)
-    nginx = subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"])
-    try:
-        url = f"http://127.0.0.1:{port}/inferq/"
-        httpx.Client(transport=httpx.HTTPTransport(retries=5)).get(url)
-        yield url
-    finally:
-        nginx.terminate()
-        nginx.wait()
+    with nginx(tmp_path, f"location /inferq/ {{ proxy_pass {keyed.url}/; }}") as url:
+        yield f"{url}/inferq/"
 
 
 def visit(page, url):

@@ -1,15 +1,14 @@
 import json
-import shutil
 import socket
-import subprocess
 
 import httpx
 import openai
 import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
-from harness import content, free_port, parse_events, until
+from harness import content, parse_events, until
 from scripted import chat, script
+from services import nginx
 
 FOX = [{"hex": "f09f"}, {"hex": "a68a"}]
 
@@ -125,19 +124,12 @@ def test_a_caller_with_an_idempotency_key_can_come_back_for_the_answer(stack, ga
     assert (chunks[0].id, "".join(chunk.choices[0].delta.content or "" for chunk in chunks)) == (job_id, "ab")
 
 
-@pytest.mark.skipif(not shutil.which("nginx"), reason="needs nginx")
 def test_streams_pass_through_nginx_and_outlast_its_read_timeout(new_stack, tmp_path, gate):
     loaded = tmp_path / "loaded"
     stack = new_stack({"scripted": {"source": loaded, "engine": "scripted:load"}}).start(wait_for="/health")
-    port = free_port()
-    folders = " ".join(f"{name}_temp_path {tmp_path};" for name in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
-    # The timeout is shortened from 60 s. Buffering and the rest are nginx's defaults.
-    server = f"server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {stack.url}; proxy_read_timeout 25; }} }}"
-    config = f"daemon off; master_process off; pid pid; events {{}} http {{ access_log off; {folders} {server} }}"
-    (tmp_path / "nginx.conf").write_text(config)
-    nginx = subprocess.Popen(["nginx", "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"])
-    try:
-        proxy = httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, transport=httpx.HTTPTransport(retries=5))
+    # The timeout is shortened from 60 s.
+    with nginx(tmp_path, f"location / {{ proxy_pass {stack.url}; proxy_read_timeout 25; }}") as url:
+        proxy = httpx.Client(base_url=url, timeout=60)
         body = chat("a", {"wait": gate}, "b", stream=True)
         with proxy.stream("POST", "/v1/chat/completions", json=body) as response:
             lines = response.iter_lines()
@@ -147,6 +139,3 @@ def test_streams_pass_through_nginx_and_outlast_its_read_timeout(new_stack, tmp_
             assert [next(events)["data"]["choices"][0]["delta"]["content"] for _ in range(2)] == ["", "a"]
             gate.touch()
             assert list(events)[-1]["data"] == "[DONE]"
-    finally:
-        nginx.terminate()
-        nginx.wait()

@@ -28,6 +28,8 @@ def test_every_test_that_a_guarantee_names_exists():
 def test_every_link_leads_to_a_file_and_a_heading():
     for page, text in PAGES.items():
         for path, _, anchor in (link.partition("#") for link in re.findall(r"\]\((?!http)([^)]+)\)", text)):
-            target = ((page.parent / path) if path else page).read_text("utf-8")
-            headings = [heading.lower().replace(" ", "-") for heading in re.findall(r"^#+ (.*)", target, re.MULTILINE)]
-            assert not anchor or anchor in headings, (page.name, path, anchor)
+            target = (page.parent / path) if path else page
+            assert target.is_file(), (page.name, path)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, path, anchor)

@@ -4,15 +4,14 @@ import threading
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from inferq_shared import results
 from inferq_shared.errors import InferqError
-from inferq_shared.jobs import Outcome
+from inferq_shared.jobs import Json, Outcome
 from inferq_shared.store import jobs
 from inferq_shared.store.database import Database
 from inferq_worker.attempt import Attempt
-from inferq_worker.runner import Runner
+from inferq_worker.runner import Runner, Work
 
 
 class Reuse:
@@ -24,10 +23,10 @@ class Reuse:
         self._leaders: dict[tuple[str, str], Attempt] = {}
         self._lock = threading.RLock()
 
-    def submit(self, prepared: dict[Attempt, Any]) -> None:
+    def submit(self, prepared: dict[Attempt, Work]) -> None:
         """Settle the attempts whose answer is known, and run the rest. They are all of one batch, or of none."""
         for attempt, work in prepared.items():
-            attempt.answer_key = getattr(work, "key", None)
+            attempt.answer_key = work.key
         with self._lock:
             stored = {}
             if keys := {attempt.answer_key for attempt in prepared if attempt.answer_key}:
@@ -45,7 +44,7 @@ class Reuse:
                 if (key := _batch_key(attempt)) and self._leaders.get(key) is attempt:
                     del self._leaders[key]
 
-    def _run(self, prepared: dict[Attempt, Any]) -> None:
+    def _run(self, prepared: dict[Attempt, Work]) -> None:
         leading = {}
         for attempt, work in prepared.items():
             key = _batch_key(attempt)
@@ -56,7 +55,7 @@ class Reuse:
                 leader.outcome.add_done_callback(partial(self._follow, attempt, work))
         self._runner.submit(leading)
 
-    def _follow(self, attempt: Attempt, work: Any, leader: Future[Outcome]) -> None:
+    def _follow(self, attempt: Attempt, work: Work, leader: Future[Outcome]) -> None:
         if result := leader.result().result:
             _copy(result, attempt)
         else:
@@ -67,7 +66,7 @@ def _batch_key(attempt: Attempt) -> tuple[str, str] | None:
     return (attempt.job.batch_id, attempt.answer_key) if attempt.job.batch_id and attempt.answer_key else None
 
 
-def _copy(result: dict[str, Any], attempt: Attempt) -> None:
+def _copy(result: Json, attempt: Attempt) -> None:
     # A copy has no key, so that it does not prolong the original's life.
     attempt.answer_key = None
     attempt.succeed(results.reused(attempt.job, result))

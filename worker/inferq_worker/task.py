@@ -4,7 +4,6 @@ import logging
 import time
 from concurrent.futures import FIRST_COMPLETED, wait
 from contextlib import suppress
-from typing import Any
 
 from redis import Redis, RedisError
 
@@ -17,7 +16,7 @@ from inferq_worker.attempt import Attempt
 from inferq_worker.isolation import Isolation
 from inferq_worker.leases import Leases
 from inferq_worker.reuse import Reuse
-from inferq_worker.runner import Runner
+from inferq_worker.runner import Runner, Work
 from inferq_worker.watchdog import Deadlines
 
 log = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ class Task:
                 self._leases.store(attempts)
                 self._reuse.forget(attempts)
 
-    def _prepare_some(self, claimed: dict[Attempt, Json]) -> dict[Attempt, Any]:
+    def _prepare_some(self, claimed: dict[Attempt, Json]) -> dict[Attempt, Work]:
         prepared, news = {}, News()
         deadline = time.monotonic() + _PREPARE_SLICE_S
         while claimed and time.monotonic() < deadline:
@@ -92,14 +91,13 @@ class Task:
         self._leases.publish(news)
         return prepared
 
-    def _begin(self, attempt: Attempt, work: Any) -> list[events.Fragment]:
+    def _begin(self, attempt: Attempt, work: Work) -> list[events.Fragment]:
         """Take over what earlier attempts have sent, if the work can go on from it."""
-        fingerprint: str | None = getattr(work, "fingerprint", None)
         logged = []
-        if fingerprint and attempt.job.attempts > 1:
+        if work.fingerprint and attempt.job.attempts > 1:
             with suppress(RedisError):
                 logged = events.read_log(self._redis, attempt.job.id, 0, 0)
-        fragments = attempt.begin(fingerprint, logged)
+        fragments = attempt.begin(work.fingerprint, logged)
         if inherited := [fragment.data for fragment in fragments[1:]]:
             work.resume(inherited)
         return fragments

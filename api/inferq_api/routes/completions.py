@@ -6,7 +6,7 @@ from contextlib import aclosing
 
 from fastapi import APIRouter, Request, Response
 
-from inferq_api.calls import call, collect, failure, refusal
+from inferq_api.calls import call, collect, refusal
 from inferq_api.gateway import Gateway, IdempotencyKey, TheGateway
 from inferq_api.http import JsonRoute, event_stream
 from inferq_api.hub import Hub
@@ -101,7 +101,7 @@ async def _chunks(hub: Hub, job: Job, include_usage: bool) -> AsyncGenerator[Jso
                 for chunk in chunks(data if name == "delta" else {}):
                     yield chunk
     if not job.result:
-        raise failure(job)
+        raise job.failure()
     if job.result.get("cached"):
         head["cached"] = True
     for choice in job.result["choices"]:

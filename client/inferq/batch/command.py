@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from inferq.options import Json, Url
+from inferq.options import Json, Models, Seed, Url
 
 _INPUT = "A .csv, .tsv, .xlsx, .jsonl or .txt file, a folder of photos, or an OpenAI batch file."
 _OUTPUT = "A .csv, .tsv, .xlsx or .jsonl file. For an image model, a folder."
@@ -19,10 +19,10 @@ def batch(
     system: Annotated[str | None, typer.Option(help="Instructions that are the same for every row.")] = None,
     schema: Annotated[Path | None, typer.Option(help="A JSON Schema file. Each property becomes a column.")] = None,
     choices: Annotated[str | None, typer.Option(help="The allowed answers, such as yes,no.")] = None,
-    model: Annotated[list[str] | None, typer.Option("--model", "-m", help="Repeat it to compare models.")] = None,
+    model: Models = None,
     max_tokens: Annotated[int | None, typer.Option(help="The longest answer.", show_default="1024")] = None,
     temperature: Annotated[float | None, typer.Option(help="More gives more variety.", show_default="0")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
+    seed: Seed = None,
     size: Annotated[str | None, typer.Option(help="For an image model: WIDTHxHEIGHT.")] = None,
     field: Annotated[list[str] | None, typer.Option("--set", help="Any other request field: top_p=0.9.")] = None,
     sheet: Annotated[str | None, typer.Option(help="The workbook's sheet to read.")] = None,

@@ -1,9 +1,7 @@
 """Checks the models before any work is sent."""
 
-from urllib.parse import quote
-
 from inferq.batch.order import Order
-from inferq.connection import Connection
+from inferq.connection import Connection, model_path
 from inferq_shared.errors import InferqError
 from inferq_shared.requests import Kind
 
@@ -16,7 +14,7 @@ _NEEDS = {
 
 def require_models(connection: Connection, order: Order, kind: Kind) -> None:
     """A model's kinds are unknown until it has been loaded, so such a model passes."""
-    named = [[connection.call("GET", f"/v1/models/{quote(name, safe='')}")] for name in order.models]
+    named = [[connection.call("GET", model_path(name))] for name in order.models]
     for candidates in named or [connection.call("GET", "/v1/models")["data"]]:
         fitting = [model for model in candidates if not model["kinds"] or kind in model["kinds"]]
         if not fitting:

@@ -15,7 +15,7 @@ from inferq.batch.formats import read_table, require_writable, write_table
 from inferq.batch.order import Order
 from inferq.batch.photos import Photos
 from inferq.batch.question import Question
-from inferq.batch.table import Added, as_text, new_columns, width
+from inferq.batch.table import Added, as_text, folded, new_columns, width
 from inferq.batch.template import Template, names_in
 from inferq.batch.work import Failures, Keys, Request, say
 from inferq_shared import jsontext
@@ -89,7 +89,7 @@ class Rows:
             raise InferqError(f"{self._order.source} has no rows to answer.")
         # Without --prompt, a column of that name holds the prompts.
         template = Template("", self._table)
-        if self._order.prompt or any(name.strip().lower() == "prompt" for name in self._table.columns):
+        if self._order.prompt or "prompt" in map(folded, self._table.columns):
             template = Template(self._order.prompt or "{prompt}", self._table)
         if not template.columns and not isinstance(self._table, Photos):
             raise InferqError(f"Give a --prompt that names a column in braces. {template.choice_of_columns}")

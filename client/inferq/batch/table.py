@@ -6,7 +6,6 @@ import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
 from typing import Any
 
 # A header is looked for among this many rows.
@@ -55,8 +54,6 @@ def as_text(value: Any) -> str:
             return ""
         case datetime.datetime():
             return str(value).removesuffix(" 00:00:00")
-        case Decimal():
-            return str(value)
         case bool() | list() | dict():
             return json.dumps(value, ensure_ascii=False, default=float)
     return str(value)

@@ -7,16 +7,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from rich.console import Console
-
+from inferq import printing
 from inferq.terminal import for_terminal
 from inferq_shared.jobs import Json
 
-console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+console = printing.console(stderr=True)
 
 
 def say(message: str) -> None:
-    console.print(for_terminal(message))
+    console.out(for_terminal(message))
 
 
 class Request(NamedTuple):

@@ -11,8 +11,8 @@ from rich.live import Live
 from rich.table import Column, Table
 
 from inferq.client import Client
-from inferq.commands.printing import console, print_json
 from inferq.job import Event, Job
+from inferq.printing import console, print_json
 from inferq.prompts import Prompt
 from inferq.terminal import for_terminal
 from inferq_shared.errors import InferqError

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from inferq.client import Client
 from inferq.commands.comparison import print_jobs, require_success, side_by_side, submitted
-from inferq.commands.printing import console, print_text
 from inferq.job import Job
+from inferq.printing import console, print_text
 from inferq.prompts import user_message
 from inferq.terminal import for_terminal, report
 from inferq_shared.errors import InferqError

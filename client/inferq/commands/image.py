@@ -31,7 +31,7 @@ def image(
     """Draw PNG files, and print their names. Ctrl-C cancels it."""
     from inferq.client import Client
     from inferq.commands.comparison import print_jobs, require_success, side_by_side, submitted
-    from inferq.commands.printing import print_text
+    from inferq.printing import print_text
 
     names: list[str | None] = [*dict.fromkeys(models)] if models else [None]
     paths = _paths(output, names, count)

@@ -30,7 +30,7 @@ def list_jobs(
         context.default_map = {context.invoked_subcommand: {"url": url, "as_json": as_json}}
         return
     from inferq.client import Client
-    from inferq.commands.printing import print_json, print_table
+    from inferq.printing import print_json, print_table
 
     filters: dict[str, Any] = {"status": status, "kind": kind, "model": model, "batch_id": batch}
     jobs = Client(url).jobs(limit=limit, **filters)
@@ -45,7 +45,7 @@ def list_jobs(
 def show(job_id: Annotated[str, typer.Argument(metavar="ID")], url: Url = None, as_json: Json = False) -> None:
     """Show a job, with its answer or its error."""
     from inferq.client import Client
-    from inferq.commands.printing import print_json, print_table, print_text
+    from inferq.printing import print_json, print_table, print_text
 
     job = Client(url).get(job_id)
     if as_json:
@@ -78,7 +78,7 @@ def cancel(
 ) -> None:
     """Cancel jobs. One that has already ended stays as it is."""
     from inferq.client import Client
-    from inferq.commands.printing import print_json, print_table
+    from inferq.printing import print_json, print_table
 
     jobs = list(map(Client(url).cancel, job_ids))
     if as_json:

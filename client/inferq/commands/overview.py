@@ -8,13 +8,11 @@ from inferq_shared.errors import InferqError
 if TYPE_CHECKING:
     from inferq.connection import Connection
 
-_GAUGES = {"inferq_queue_depth": "queued", "inferq_running_jobs": "running"}
-
 
 def models(url: Url = None, as_json: Json = False) -> None:
     """List the models, their states, and the kinds of job that they take."""
     from inferq.client import Client
-    from inferq.commands.printing import print_json, print_table
+    from inferq.printing import print_json, print_table
 
     found = Client(url).models()
     if as_json:
@@ -26,15 +24,15 @@ def models(url: Url = None, as_json: Json = False) -> None:
 
 def status(url: Url = None, as_json: Json = False) -> None:
     """Show queues and workers. It fails unless the gateway is ready."""
-    from inferq.commands.printing import print_json, print_table
     from inferq.connection import connect
+    from inferq.printing import print_json, print_table
 
     # Not a Client, which would wait out the very trouble that this is asked about.
     gateway = connect(url)
     found, workers = (gateway.call("GET", path)["data"] for path in ("/v1/models", "/v1/workers"))
-    counts = _counts(gateway)
+    counts = gateway.call("GET", "/v1/summary")["queues"]
     queues = [
-        {"model": m["id"], "state": m["state"]} | {name: counts.get((m["id"], name)) for name in _GAUGES.values()}
+        {"model": m["id"], "state": m["state"]} | {n: counts.get(m["id"], {}).get(n, 0) for n in ("queued", "running")}
         for m in found
     ]
     trouble = _trouble(gateway)
@@ -55,21 +53,6 @@ def _trouble(gateway: "Connection") -> InferqError | None:
     except InferqError as error:
         return error
     return None
-
-
-def _counts(gateway: "Connection") -> dict[tuple[str, str], int]:
-    """Each model's queued and running jobs. They are everyone's, so only an admin key gets them."""
-    from prometheus_client.parser import text_string_to_metric_families
-
-    try:
-        with gateway.stream("GET", "/metrics") as response:
-            families = text_string_to_metric_families(response.read().decode())
-    except InferqError as error:
-        if error.code == "forbidden":
-            return {}
-        raise
-    samples = (sample for family in families for sample in family.samples if sample.name in _GAUGES)
-    return {(sample.labels["model"], _GAUGES[sample.name]): int(sample.value) for sample in samples}
 
 
 def _worker_row(worker: dict[str, Any]) -> list[object]:

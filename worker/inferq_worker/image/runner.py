@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from queue import PriorityQueue
+from typing import NamedTuple
 
 from inferq_shared.errors import InferqError
 from inferq_shared.events import News
@@ -20,6 +21,16 @@ from inferq_worker.image.planner import Planner
 from inferq_worker.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
+
+
+class _Work(NamedTuple):
+    drawing: Drawing
+    # An image is never reused, and is drawn from the start by each attempt.
+    key: None = None
+    fingerprint: None = None
+
+    def resume(self, deltas: list[Json]) -> None:
+        raise ValueError("Work without a fingerprint inherits no events.")
 
 
 @dataclass(order=True)
@@ -37,12 +48,12 @@ class ImageRunner:
         self._planner = Planner(model, settings.defaults)
         self._waiting: PriorityQueue[_Waiting] = PriorityQueue()
 
-    def prepare(self, job: Job, body: Json) -> Drawing:
-        return self._planner.plan(body)
+    def prepare(self, job: Job, body: Json) -> _Work:
+        return _Work(self._planner.plan(body))
 
-    def submit(self, prepared: dict[Attempt, Drawing]) -> None:
-        for attempt, drawing in prepared.items():
-            self._waiting.put(_Waiting((attempt.job.priority, attempt.job.id), attempt, drawing))
+    def submit(self, prepared: dict[Attempt, _Work]) -> None:
+        for attempt, work in prepared.items():
+            self._waiting.put(_Waiting((attempt.job.priority, attempt.job.id), attempt, work.drawing))
 
     def run_forever(self, cores: Cores, watchdog: Watchdog) -> None:
         while True:

@@ -3,7 +3,7 @@
 import hashlib
 import time
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
@@ -105,7 +105,7 @@ class Planner:
             raise InferqError("Bad setting defaults.logprobs: only a request can ask for them")
         # These end a turn, so they hold beside a request's own.
         self._turn_stops = defaults.stop
-        numerics = (settings.engine, settings.dtype, settings.load_in_4bit, settings.strategy)
+        numerics = (settings.engine, settings.dtype, settings.int8, settings.load_in_4bit, settings.strategy)
         parsing = (self._turn_stops, self._tool_format, self._reasons_unprompted)
         self._identity = repr((version("inferq"), model.weights_id, model.engine.context_tokens, numerics, parsing))
 
@@ -118,43 +118,44 @@ class Planner:
             last = len(self._model.vocabulary.pieces) - 1
             raise InferqError(f"logit_bias: token ids run from 0 to {last}", param="logit_bias")
         prompts = self._format.prompts(request, job.owner)
-        repeated = (prompt for prompt in prompts for _ in range(request.n))
-        sequences = [self._sequence(job, request, prompt, index) for index, prompt in enumerate(repeated)]
+        sequences = [s for place, prompt in enumerate(prompts) for s in self._sequences(job, request, prompt, place)]
         deterministic = not request.temperature or request.seed is not None
         reusable = request.cache and deterministic and bool(self._model.weights_id)
         return Answers(job, sequences, request.n, self._fingerprint(job, request, prompts), reusable)
 
-    def _sequence(self, job: Job, request: TextRequest, prompt: Prompt, index: int) -> Sequence:
+    def _sequences(self, job: Job, request: TextRequest, prompt: Prompt, place: int) -> Iterator[Sequence]:
+        """The choices of the request's prompt at this place."""
         vocabulary = self._model.vocabulary
         chat = request if isinstance(request, ChatRequest) else None
         thinking = self._thinking(prompt) if chat else "no"
         lark = to_lark(request, self._tool_format, thinking, padded=bool(chat) and vocabulary.pads_first_word)
-        stops = [Stops(request.stop, request.stop_count)] if request.stop else []
-        if chat and self._turn_stops and not (chat.must_call or content_rule(chat)):
-            stops.insert(0, Stops(self._turn_stops))
+        ends_at_turn = chat and self._turn_stops and not (chat.must_call or content_rule(chat))
         names = [function.name for function in chat.callable_functions] if chat else []
-        output = Output(
-            stops,
-            reasoning.Reasoning(prompt.ending) if chat and not (lark and thinking == "no") else None,
-            ToolCalls(self._tool_format, names, chat.parallel_tool_calls) if chat and names else None,
-        )
         spoken: Collection[int] = vocabulary.controls
         if request.skip_special_tokens:
             spoken = (self._think_controls if chat or lark else set()) | (
                 self._tool_controls if names or lark else set()
             )
-        return Sequence(
-            self._model,
-            request,
-            prompt.tokens,
-            job.priority,
-            index=index,
-            owner=job.owner,
-            tiles=prompt.tiles,
-            output=output,
-            grammar=self._grammars.start(lark, job.owner) if lark else None,
-            spoken_controls=spoken,
-        )
+        for index in range(place * request.n, (place + 1) * request.n):
+            stops = [Stops(self._turn_stops)] if ends_at_turn else []
+            stops += [Stops(request.stop, request.stop_count)] if request.stop else []
+            output = Output(
+                stops,
+                reasoning.Reasoning(prompt.ending) if chat and not (lark and thinking == "no") else None,
+                ToolCalls(self._tool_format, names, chat.parallel_tool_calls) if chat and names else None,
+            )
+            yield Sequence(
+                self._model,
+                request,
+                prompt.tokens,
+                job.priority,
+                index=index,
+                owner=job.owner,
+                tiles=prompt.tiles,
+                output=output,
+                grammar=self._grammars.start(lark, job.owner) if lark else None,
+                spoken_controls=spoken,
+            )
 
     def _thinking(self, prompt: Prompt) -> Thinking:
         if reasoning.opened_by(prompt.ending):
