@@ -9,7 +9,7 @@ _SHOWN = {
     "inferq-int8": ("inferq, int8", "#23308f"),
     "inferq": ("inferq", "#4353d9"),
     "inferq-gguf": ("inferq, llama-cpp engine", "#a3acf2"),
-    "openvino": ("OpenVINO GenAI, as a library", "#9a9a9a"),
+    "openvino": ("OpenVINO GenAI", "#9a9a9a"),
 }
 
 

@@ -57,7 +57,8 @@ def contenders(model: str, workload: str) -> dict[str, Contender]:
         "inferq-int8": partial(measure, partial(ours, int8=True), None),
         "inferq-requests": partial(measure, ours, 64),
         "inferq-gguf": partial(measure, lambda: ours(**gguf()), None),
-        "openvino": partial(measure_openvino, model),
+        "openvino": partial(measure_openvino, model, "q8_0", []),
+        "openvino-f32": partial(measure_openvino, model, "f16", ["INFERENCE_PRECISION_HINT=f32"]),
         "llama-default": partial(measure, peer, DEFAULT_SLOTS),
         PEER: partial(measure, partial(peer, "-t", str(usable_cores()), "-np", str(slots), *flags.split()), slots),
     }
@@ -72,13 +73,14 @@ def measure(start_server: Callable[[], AbstractContextManager[OpenAI]], concurre
         return drive.report(path, lines, done, time.perf_counter() - start)
 
 
-def measure_openvino(model: str, path: Path) -> Report:
+def measure_openvino(model: str, number_type: str, properties: list[str], path: Path) -> Report:
     command = [
         sys.executable,
         Path(__file__).with_name("openvino_peer.py"),
         model,
-        llama_source.gguf(model, "f16"),
+        llama_source.gguf(model, number_type),
         path,
+        *properties,
     ]
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
 

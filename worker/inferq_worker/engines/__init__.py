@@ -1,11 +1,12 @@
 """Engines: the only code that imports a model library."""
 
+import gc
 from pkgutil import resolve_name
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import TextModel
-from inferq_worker.hardware import Share
+from inferq_worker.hardware import Share, return_freed_memory
 from inferq_worker.image.model import ImageModel
 
 # Each name is also the extra that installs the engine.
@@ -29,4 +30,6 @@ def load_model(settings: ModelSettings, share: Share) -> TextModel | ImageModel:
             raise
         command = f".venv/bin/pip install '.[{settings.engine}]'"
         raise InferqError(f"{error}. Install the engine, in inferq's folder, with: {command}") from None
+    gc.collect()
+    return_freed_memory()
     return model

@@ -25,12 +25,22 @@ class HalfWeightLinear(nn.Module):
         return weight, bias
 
 
+class HalfEmbedding(nn.Module):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__()
+        # Not a parameter, which the model would widen. A copy lets go of the checkpoint's file.
+        self.weight = weight.detach().clone()
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return self.weight[tokens].float()
+
+
 def can_pack(weight: Tensor) -> bool:
     """Whether this processor has the kernel, and the weights are 16-bit numbers that it can hold."""
     if "fbgemm" not in torch.backends.quantized.supported_engines:
         return False
     sixteen_bits = weight.element_size() == 2 or any(weight.equal(weight.to(d).float()) for d in _HALF_TYPES)
-    return sixteen_bits and bool(weight.abs().max() < _FLOAT16_MAX)
+    return sixteen_bits and all(abs(float(end)) < _FLOAT16_MAX for end in weight.aminmax())
 
 
 class Joined(nn.Module):

@@ -4,12 +4,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
 from transformers.utils.hub import cached_file
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.linear import pack_linears
+from inferq_worker.engines.linear import HalfEmbedding, pack_linears
 from inferq_worker.engines.weights import identify
 from inferq_worker.hardware import missing_gpu
 
@@ -47,6 +48,8 @@ class Checkpoint:
             if any(buffer.is_floating_point() and buffer.element_size() == 2 for buffer in model.buffers()):
                 model = self._from_pretrained("float32")
             pack_linears(model)
+            if type(embedding := model.get_input_embeddings()) is nn.Embedding and embedding.weight.element_size() == 2:
+                model.set_input_embeddings(HalfEmbedding(embedding.weight))
             model.float()
         return model if self._settings.load_in_4bit else model.to(self.device)
 
