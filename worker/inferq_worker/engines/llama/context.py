@@ -12,6 +12,9 @@ from inferq_shared.errors import InferqError
 from inferq_worker.engines.base import Feed, Logits
 from inferq_worker.engines.llama.native import Handle, take_reason
 
+# With fewer prompt tokens than this, a pass's time goes on reading the weights.
+_WORTH_A_PASS_TOKENS = 64
+
 
 class Context:
     def __init__(self, model: Handle, *, slots: int, capacity: int, batch_tokens: int, threads: int, gpu: bool) -> None:
@@ -34,12 +37,24 @@ class Context:
         if not (memory := llama_cpp.llama_get_memory(pointer)):
             raise InferqError("This model does not generate text.")
         self._memory = memory
+        self._gpu = gpu
         vocab: Any = llama_cpp.llama_model_get_vocab(model.pointer)
         self._width = llama_cpp.llama_vocab_n_tokens(vocab)
         self._batch = _Batch(self.batch_tokens, slots)
 
     def decode(self, feeds: Sequence[Feed]) -> Logits:
         """Append text tokens. The result may be llama.cpp's own buffer, which lasts until the next pass."""
+        singles, longer = ([feed for feed in feeds if (len(feed.tokens) == 1) == one] for one in (True, False))
+        if self._gpu or not singles or sum(len(feed.tokens) for feed in longer) < _WORTH_A_PASS_TOKENS:
+            return self._decode(feeds)
+        # In a pass of unequal feeds, every token reads past the cells of all the pass's slots.
+        logits = np.empty((sum(feed.logits for feed in feeds), self._width), np.float32)
+        single = np.repeat([len(feed.tokens) == 1 for feed in feeds], [feed.logits for feed in feeds])
+        logits[~single] = self._decode(longer)
+        logits[single] = self._decode(singles)
+        return logits
+
+    def _decode(self, feeds: Sequence[Feed]) -> Logits:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
