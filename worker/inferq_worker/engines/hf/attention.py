@@ -30,6 +30,11 @@ class Unsupported(Exception):
     """The model needs something that packed attention does not do."""
 
 
+def runs_compiled(query: Tensor, width: int) -> bool:
+    """Whether the kernel takes these queries, with a key and a value of this width together."""
+    return query.is_cpu and query.dtype == torch.float32 and kernel.fits(query.shape[-1], width)
+
+
 class KvMemory:
     """For each attention call of a forward pass, a row of keys and values for every cell."""
 
@@ -66,9 +71,9 @@ class Step:
 
     def attend(self, query: Tensor, memory: Tensor, scale: float, window: int | None) -> Tensor:
         """Takes and returns [rows, heads, head size], once the step's own keys and values are in `memory`."""
-        (_, heads, size), (_, key_heads, width) = query.shape, memory.shape
+        heads, (_, key_heads, width) = query.shape[1], memory.shape
         window = window if window and window < self._longest else None
-        compiled = query.is_cpu and query.dtype == torch.float32 and kernel.fits(size, width)
+        compiled = runs_compiled(query, width)
         if (key := (heads, key_heads, window, compiled)) not in self._plans:
             self._plans[key] = (
                 plan_work(self._spans, heads // key_heads, window)

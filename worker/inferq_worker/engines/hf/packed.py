@@ -8,6 +8,7 @@ import torch
 
 from inferq_worker.engines.base import Feed, Logits
 from inferq_worker.engines.cells import Cells
+from inferq_worker.engines.hf import tower
 from inferq_worker.engines.hf.attention import IMPLEMENTATION, KvMemory, Step, Unsupported
 from inferq_worker.engines.hf.plan import Span
 from inferq_worker.engines.hf.vision import HfVision
@@ -16,6 +17,8 @@ from inferq_worker.engines.hf.vision import HfVision
 class PackedEngine:
     def __init__(self, model: Any, vision: HfVision | None, slots: int, capacity: int, context_tokens: int) -> None:
         model.set_attn_implementation({"text_config": IMPLEMENTATION} if vision else IMPLEMENTATION)
+        if vision and model.device.type == "cpu" and model.config.vision_config._attn_implementation == "sdpa":
+            model.set_attn_implementation({"vision_config": tower.IMPLEMENTATION})
         if vision and "token_type_ids" in inspect.signature(model.forward).parameters:
             raise Unsupported("its image tokens attend to each other in both directions")
         self._vision = vision

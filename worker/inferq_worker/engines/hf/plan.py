@@ -38,7 +38,10 @@ class Part(NamedTuple):
 def plan_work(spans: list[Span], group: int, window: int | None) -> Work:
     """`group` query heads share a key head."""
     shared, rests = _split_off_shared(spans) if not window and len(spans) > 1 else ([], spans)
-    every = shared + own_parts(rests, window)
+    return to_work(shared + own_parts(rests, window), group, window)
+
+
+def to_work(every: list[Part], group: int, window: int | None) -> Work:
     # The largest first, so that the threads end together.
     parts = sorted((part for part in every if len(part.rows) > 1), key=lambda part: -len(part.rows) * len(part.cells))
     step, tasks, tasked = LANES * -(-_TASK_TILES // group), [], 0
