@@ -203,13 +203,7 @@ class Client:
         return list(self._call("GET", "/v1/workers")["data"])
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
-        """Only for requests that are safe to repeat."""
-        retries = self._retries()
-        while True:
-            try:
-                return self._connection.call(method, path, **options)
-            except InferqError as error:
-                retries.pause_or_raise(error)
+        return self._retries().run(lambda: self._connection.call(method, path, **options))
 
     def _retries(self) -> Retries:
         return Retries(self._connection, self._patience_s)

@@ -105,7 +105,7 @@ def _greet(gateway: Connection, models: list[Worker], settings: Settings, needs_
     path, body = _EXAMPLES["image" if settings.models[name].engine == "stable-diffusion" else "chat"]
     key = ' -H "Authorization: Bearer $INFERQ_API_KEY"' if needs_key else ""
     curl = f"curl -sN {gateway.url}{path}{key} -d {shlex.quote(json.dumps({'model': name, **body}))}"
-    print(f"\ninferq is ready at {gateway.url}. Try:\n\n  {curl}\n", flush=True)
+    print(f"\ninferq is ready at {gateway.url}, which is also its dashboard. Try:\n\n  {curl}\n", flush=True)
     return True
 
 

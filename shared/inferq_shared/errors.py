@@ -59,6 +59,11 @@ def not_found(what: str, name: str) -> InferqError:
     return InferqError(f"There is no {what} {name!r}.", "not_found")
 
 
+def key_conflict(earlier_id: str) -> InferqError:
+    message = f"This Idempotency-Key was used for another request, which became {earlier_id}."
+    return InferqError(message, "idempotency_conflict")
+
+
 def wrong_kind(model: str, kind: str) -> InferqError:
     return InferqError(f"The model {model} does not take {kind} jobs.", "unsupported_kind", "model")
 

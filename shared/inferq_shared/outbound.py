@@ -75,13 +75,17 @@ def is_permitted(address: str, allowed: Sequence[Network]) -> bool:
     return public or any(ip in network for network in allowed)
 
 
+def not_public(host: str) -> str:
+    return f"{host} is not a public address; the setting allowed_networks can permit it"
+
+
 async def _resolve(host: str, allowed: Sequence[Network]) -> list[str]:
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     addresses = [
         address for address in dict.fromkeys(str(info[4][0]) for info in found) if is_permitted(address, allowed)
     ]
     if not addresses:
-        raise InferqError(f"{host} is not a public address; the setting allowed_networks can permit it")
+        raise InferqError(not_public(host))
     return addresses
 
 

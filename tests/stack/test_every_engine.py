@@ -13,7 +13,7 @@ import openai
 import pytest
 from PIL import Image
 
-from harness import Stack, content, line
+from harness import Stack, content, inferq, line
 from pictures import data_url, image_part, saved, square
 from subjects import diffusion, llama, rwkv7
 from subjects.hf import VISION_MODEL
@@ -168,3 +168,21 @@ def test_a_job_goes_to_the_first_model_of_its_kind_and_never_to_another(stack):
     for body in (ask("gguf", shape("red"), "What is it?"), ask("flux", "Hello")):
         with pytest.raises(openai.BadRequestError, match="does not take"):
             stack.openai.chat.completions.create(**body)
+
+
+def test_the_commands_caption_photos_and_draw_a_file_of_prompts(stack, tmp_path):
+    def run(*arguments):
+        done = inferq(*arguments, "--url", stack.url, cwd=tmp_path)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    (tmp_path / "photos").mkdir()
+    for name, colour in {"2.PNG": "red", "10.png": "blue"}.items():
+        (tmp_path / "photos" / name).write_bytes(saved(square(colour)))
+    question = ["--prompt", "What colour is the square?", "--choices", "Red,Blue", "--low-detail", "-m", "vlm"]
+    run("batch", "photos", *question, "-o", "out.csv")
+    assert (tmp_path / "out.csv").read_text("utf-8-sig").split() == ["file,answer,error", "2.PNG,Red,", "10.png,Blue,"]
+    (tmp_path / "prompts.txt").write_text("a fox\na hen\n")
+    run("batch", "prompts.txt", "-o", "drawn")
+    sizes = {path.name: Image.open(path).size for path in (tmp_path / "drawn").glob("*.png")}
+    assert sizes == {"0001-a-fox.png": (64, 64), "0002-a-hen.png": (64, 64)}

@@ -42,10 +42,7 @@ class Webhooks:
         with suppress(ValueError):
             address = ipaddress.ip_address("127.0.0.1" if parsed.host == "localhost" else parsed.host)
             if not outbound.is_permitted(str(address), self._settings.allowed_networks):
-                message = (
-                    f"webhook_url: {parsed.host} is not a public address; the setting allowed_networks can permit it"
-                )
-                raise InferqError(message, param="webhook_url")
+                raise InferqError(f"webhook_url: {outbound.not_public(parsed.host)}", param="webhook_url")
 
     def secret(self, owner: str) -> str:
         configured = self._settings.webhook_secret if owner == DEFAULT_OWNER else None

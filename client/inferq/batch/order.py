@@ -19,6 +19,7 @@ class Order:
     models: list[str] = field(default_factory=list)
     # Sent with every request.
     fields: dict[str, Any] = field(default_factory=dict)
+    low_detail: bool = False
     sheet: str | None = None
     encoding: str | None = None
     limit: int | None = None

@@ -1,5 +1,6 @@
 """A run's batches at the gateway: as many as its requests need, with each request sent once."""
 
+import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -8,10 +9,11 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from inferq.batch.progress import POLL_INTERVAL_S, new_bar, patiently, wait
+from inferq.batch.progress import POLL_INTERVAL_S, new_bar, wait
 from inferq.batch.receipt import Part, Receipt
 from inferq.batch.work import Request, Work, say
 from inferq.connection import Connection
+from inferq.retries import Retries
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.jobs import ENDED_BATCH_STATUSES, Json
@@ -84,7 +86,7 @@ class Parts:
 
         with self._scratch() as spool:
             for part in self._receipt.parts:
-                offsets |= patiently(partial(self._download, part, spool))
+                offsets |= self._retries().run(partial(self._download, part, spool))
             yield record_of
 
     def _send(self, work: Work, keys: set[str]) -> InferqError | None:
@@ -171,7 +173,10 @@ class Parts:
         return dict(self._call("GET", f"/v1/batches/{batch_id}"))
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
-        return patiently(partial(self._connection.call, method, path, **options))
+        return self._retries().run(partial(self._connection.call, method, path, **options))
+
+    def _retries(self) -> Retries:
+        return Retries(self._connection, math.inf, ["unavailable"], lambda error: say(f"{error} Waiting for it."))
 
     def _scratch(self) -> IO[bytes]:
         # The system's folder for temporary files may be in memory.

@@ -1,20 +1,15 @@
-"""Waits for batches, and for a gateway that is away."""
+"""Waits for batches, and shows how far they are."""
 
 import time
 from collections.abc import Callable
-from typing import TypeVar
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
 from rich.text import Text
 
-from inferq.batch.work import console, say
-from inferq_shared.errors import InferqError
+from inferq.batch.work import console
 from inferq_shared.jobs import ENDED_BATCH_STATUSES, Json
 
-T = TypeVar("T")
-
 POLL_INTERVAL_S = 0.2
-_RECONNECT_INTERVAL_S = 1
 
 
 class _Rate(ProgressColumn):
@@ -29,20 +24,6 @@ def new_bar() -> Progress:
     return Progress(
         *columns, console=console, transient=True, speed_estimate_period=600, disable=not console.is_terminal
     )
-
-
-def patiently(call: Callable[[], T]) -> T:
-    told = False
-    while True:
-        try:
-            return call()
-        except InferqError as error:
-            if error.code != "unavailable":
-                raise
-            if not told:
-                say(f"{error} Waiting for it.")
-            told = True
-            time.sleep(_RECONNECT_INTERVAL_S)
 
 
 def lines_done(batch: Json) -> int:

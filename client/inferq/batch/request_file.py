@@ -31,7 +31,7 @@ class RequestFile:
     writes_folder = False
 
     def __init__(self, order: Order) -> None:
-        if order.system or order.schema or order.choices or order.models or order.fields or order.sheet:
+        if any((order.system, order.schema, order.choices, order.models, order.fields, order.low_detail, order.sheet)):
             raise InferqError(f"{order.source} is an OpenAI batch file: its lines name their own models and options.")
         if order.output.suffix.lower() in (".csv", ".tsv", ".xlsx"):
             raise InferqError("The results of an OpenAI batch file are JSON Lines. Name a .jsonl file as the output.")

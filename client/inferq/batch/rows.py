@@ -36,6 +36,8 @@ class Rows:
         self.endpoint = "/v1/images/generations" if self.writes_folder else "/v1/chat/completions"
         if order.source.is_dir() and (self.writes_folder or not order.prompt):
             raise InferqError("A folder of photos needs a --prompt, and an output such as captions.csv.")
+        if order.low_detail and self.kind != "vision":
+            raise InferqError("--low-detail is for a folder of photos.")
         self._question = Question(order, self.kind)
         self._table = read_table(order, names_in(order.prompt or "{prompt}"))
         if not self.writes_folder:
@@ -44,6 +46,7 @@ class Rows:
         self.settings: Json = {
             "prompt": order.prompt,
             "models": order.models,
+            "low_detail": order.low_detail,
             "instructions": self._question.system,
             **self._question.fields,
         }
@@ -104,7 +107,7 @@ class Rows:
         return self._table.rows[index][0] if isinstance(self._table, Photos) else f"row {self._table.number(index)}"
 
     def _line(self, name: str, prompt: str, model: str | None, photo: Path | None) -> bytes:
-        body = self._question.body(prompt, model, image_part(photo) if photo else None)
+        body = self._question.body(prompt, model, image_part(photo, self._order.low_detail) if photo else None)
         return jsontext.dump({"custom_id": name, "body": body})
 
     def _new_columns(self) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
-from inferq_shared.errors import InferqError, not_found
+from inferq_shared.errors import InferqError, key_conflict, not_found
 from inferq_shared.ids import line_job_id, new_id
 from inferq_shared.jobs import BATCH_PRIORITY, ENDED_BATCH_STATUSES, Json
 from inferq_shared.requests import Kind
@@ -50,8 +50,7 @@ def create(
         query = select(batches).where(batches.c.owner == owner, batches.c.id.endswith(digest))
         if earlier := connection.execute(query).first():
             if any(earlier._mapping[name] != value for name, value in values.items()):
-                message = f"This Idempotency-Key was used for another request, which became {earlier.id}."
-                raise InferqError(message, "idempotency_conflict")
+                raise key_conflict(earlier.id)
             return earlier
     if files.get(connection, input_file_id, owner).purpose != "batch":
         raise InferqError("The input must be a file uploaded with the purpose 'batch'.", param="input_file_id")

@@ -20,7 +20,7 @@ from sqlalchemy import (
 )
 
 from inferq_shared.broker import model_queue
-from inferq_shared.errors import InferqError, not_found
+from inferq_shared.errors import InferqError, key_conflict, not_found
 from inferq_shared.jobs import ENDED_BATCH_STATUSES, UNFINISHED, Job, Json, Outcome, Status
 from inferq_shared.store import outputs, webhooks
 from inferq_shared.store.paging import Page, read_page
@@ -131,8 +131,7 @@ def submit(connection: Connection, values: Json, request: Json, idempotency: Ide
         )
         if earlier := connection.execute(query).first():
             if earlier.fingerprint != idempotency.fingerprint:
-                message = f"This Idempotency-Key was used for another request, which became {earlier.id}."
-                raise InferqError(message, "idempotency_conflict")
+                raise key_conflict(earlier.id)
             return get(connection, earlier.id, None), False
         values = {**values, "idempotency_key": idempotency.key, "fingerprint": idempotency.fingerprint}
     row = connection.execute(_INSERT, {**values, "status": "queued", "queue": model_queue(values["model"])}).one()

@@ -28,6 +28,26 @@ class Feed(NamedTuple):
     tiles: Mapping[int, Tile] = {}
 
 
+class Rows(NamedTuple):
+    """Feeds laid end to end, a row for each token."""
+
+    tokens: list[int]
+    positions: list[int]
+    slots: list[int]
+    # The rows whose logits are wanted.
+    wanted: list[int]
+
+    @classmethod
+    def of(cls, feeds: Sequence[Feed]) -> "Rows":
+        rows = cls([], [], [], [])
+        for feed in feeds:
+            rows.tokens.extend(feed.tokens)
+            rows.positions.extend(range(feed.position, feed.position + len(feed.tokens)))
+            rows.slots.extend([feed.slot] * len(feed.tokens))
+            rows.wanted.extend(range(len(rows.tokens) - feed.logits, len(rows.tokens)))
+        return rows
+
+
 class Engine(Protocol):
     """Holds sequences in slots. One thread calls it."""
 

@@ -52,7 +52,7 @@ class ModelInChild:
         self._connection, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-m", _CHILD, str(theirs.fileno())],
+                [sys.executable, "-P", "-m", _CHILD, str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 # Never written to: the child exits when this closes.
                 stdin=subprocess.PIPE,

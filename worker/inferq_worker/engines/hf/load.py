@@ -12,7 +12,7 @@ from transformers import AutoProcessor, AutoTokenizer
 
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.base import DEFAULT_CONTEXT_TOKENS, Engine, Feed, TextModel
+from inferq_worker.engines.base import Engine, Feed, TextModel
 from inferq_worker.engines.hf.attention import Unsupported
 from inferq_worker.engines.hf.checkpoint import Checkpoint
 from inferq_worker.engines.hf.fused import fuse_layers
@@ -21,6 +21,7 @@ from inferq_worker.engines.hf.packed import PackedEngine
 from inferq_worker.engines.hf.plain import PlainEngine
 from inferq_worker.engines.hf.vision import HfVision
 from inferq_worker.engines.hf.vocabulary import HfVocabulary
+from inferq_worker.engines.lengths import fitted_context, wanted_context
 from inferq_worker.hardware import Share
 from inferq_worker.vision.picture import Picture, Tile, flatten
 
@@ -113,14 +114,8 @@ def _sizes(model: Any, settings: ModelSettings, share: Share, bytes_per_token: i
     if rope.get("rope_type") == "longrope":
         # Past this length such a model changes the rotation of every token in the pass, other jobs' too.
         trained = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    context = settings.context_tokens or trained or DEFAULT_CONTEXT_TOKENS
-    if trained and context > trained:
-        raise InferqError(f"context_tokens is {context}, but the model takes at most {trained}.")
+    context = wanted_context(settings, trained)
     budget = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else share.cache_bytes
     budget = settings.kv_cache_mb * 2**20 if settings.kv_cache_mb else budget
     capacity = min(budget // bytes_per_token, 2 * settings.slots * context)
-    if capacity < (settings.context_tokens or 2):
-        raise InferqError(f"The KV cache holds only {capacity} tokens. Raise kv_cache_mb, or lower context_tokens.")
-    if capacity < context:
-        log.info("The KV cache limits the context to %d tokens. kv_cache_mb raises it.", capacity)
-    return capacity, min(context, capacity)
+    return capacity, fitted_context(settings, context, capacity)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from inferq_worker.engines.base import Feed, Logits
+from inferq_worker.engines.base import Feed, Logits, Rows
 from inferq_worker.engines.cells import Cells
 from inferq_worker.engines.hf import tower
 from inferq_worker.engines.hf.attention import IMPLEMENTATION, KvMemory, Step, Unsupported
@@ -52,17 +52,13 @@ class PackedEngine:
 
     @torch.inference_mode()
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
-        spans = []
-        tokens: list[int] = []
-        positions: list[int] = []
-        wanted: list[int] = []
+        spans, row = [], 0
         for feed in feeds:
             self._cells.truncate(feed.slot, feed.position)
             self._cells.extend(feed.slot, len(feed.tokens))
-            spans.append(Span(self._cells.of(feed.slot), len(tokens), len(feed.tokens)))
-            tokens += feed.tokens
-            positions += range(feed.position, feed.position + len(feed.tokens))
-            wanted += range(len(tokens) - feed.logits, len(tokens))
+            spans.append(Span(self._cells.of(feed.slot), row, len(feed.tokens)))
+            row += len(feed.tokens)
+        tokens, positions, _, wanted = Rows.of(feeds)
         if self._vision and min(tokens) < 0:
             inputs = {
                 "inputs_embeds": self._vision.embed(

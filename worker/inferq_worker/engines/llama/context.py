@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from inferq_shared.errors import InferqError
-from inferq_worker.engines.base import Feed, Logits
+from inferq_worker.engines.base import Feed, Logits, Rows
 from inferq_worker.engines.llama.native import Handle, take_reason
 
 # With fewer prompt tokens than this, a pass's time goes on reading the weights.
@@ -55,16 +55,7 @@ class Context:
         return logits
 
     def _decode(self, feeds: Sequence[Feed]) -> Logits:
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        wanted: list[int] = []
-        for feed in feeds:
-            count = len(feed.tokens)
-            tokens += feed.tokens
-            positions += range(feed.position, feed.position + count)
-            slots += [feed.slot] * count
-            wanted += range(len(tokens) - feed.logits, len(tokens))
+        tokens, positions, slots, wanted = Rows.of(feeds)
         outputs = np.zeros(len(tokens), np.int8)
         outputs[wanted] = 1
         if len(tokens) <= self.batch_tokens:

@@ -8,6 +8,7 @@ import llama_cpp
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import DEFAULT_CONTEXT_TOKENS, Feed
+from inferq_worker.engines.lengths import fitted_context, wanted_context
 from inferq_worker.engines.llama.context import Context
 from inferq_worker.engines.llama.native import Handle
 
@@ -47,8 +48,7 @@ def measure(model: Handle, threads: int, gpu: bool) -> Footprint:
 
 def choose_sizes(footprint: Footprint, settings: ModelSettings, cache_bytes: int) -> Sizes:
     token_bytes, state_bytes, drops_tails, window, trained = footprint
-    if trained and (settings.context_tokens or 0) > trained:
-        raise InferqError(f"context_tokens is {settings.context_tokens}, but the model takes at most {trained}.")
+    context = wanted_context(settings, trained)
     budget = settings.kv_cache_mb * 2**20 if settings.kv_cache_mb else cache_bytes
     states = (budget // 2 if token_bytes else budget) // state_bytes
     if states < 2:
@@ -59,17 +59,12 @@ def choose_sizes(footprint: Footprint, settings: ModelSettings, cache_bytes: int
         log.info("This model runs %d jobs at once: %s.", slots // 2, limit)
     if not token_bytes:
         # Such files give a million tokens as their length, to mean that there is no limit.
-        context = settings.context_tokens or min(trained or DEFAULT_CONTEXT_TOKENS, DEFAULT_CONTEXT_TOKENS)
+        context = settings.context_tokens or min(context, DEFAULT_CONTEXT_TOKENS)
         return Sizes(slots, slots * context, context, rewinds=False)
-    context = settings.context_tokens or trained or DEFAULT_CONTEXT_TOKENS
     capacity = min((budget - slots * state_bytes) // token_bytes, slots * context)
     if not settings.kv_cache_mb:
         modest = max(settings.context_tokens or 0, DEFAULT_CONTEXT_TOKENS, slots // 2 * _DEFAULT_JOB_TOKENS)
         capacity = min(capacity, modest)
-    if capacity < (settings.context_tokens or 2):
-        raise InferqError(f"The KV cache holds only {capacity} tokens. Raise kv_cache_mb, or lower context_tokens.")
-    if capacity < context:
-        log.info("The KV cache limits the context to %d tokens. context_tokens or kv_cache_mb raises it.", capacity)
-    context = min(context, capacity)
+    context = fitted_context(settings, context, capacity)
     # llama.cpp overwrites cells that have left a slot's window, however much room there is.
     return Sizes(slots, capacity, context, rewinds=drops_tails and not 0 < window <= context)
