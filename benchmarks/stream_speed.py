@@ -1,5 +1,6 @@
 """One streamed request at a time: the wait for the first token, and the tokens a second after it."""
 
+import argparse
 import random
 import statistics
 import time
@@ -31,14 +32,17 @@ def measure(client: OpenAI, body: workloads.Body) -> tuple[float, float]:
 
 
 def main() -> None:
-    gguf = llama_source.gguf(STARTER_MODEL, "q8_0")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default=STARTER_MODEL, help="a hub id or a folder")
+    model = parser.parse_args().model
+    gguf = llama_source.gguf(model, "q8_0")
     starts = {
         "llama-server": partial(servers.llama_server, gguf, ["-t", str(usable_cores()), "-np", "1"]),
         "inferq, llama-cpp engine": partial(servers.inferq, "model", source=gguf),
-        "inferq, transformers": partial(servers.inferq, "model", source=STARTER_MODEL),
+        "inferq, transformers": partial(servers.inferq, "model", source=model),
     }
     rng = random.Random(0)
-    warm_up, *bodies = workloads.chat(workloads.Prose(" ".join(topics.values()), rng), rng, scale=0.25)
+    warm_up, *bodies = workloads.chat(workloads.Prose(" ".join(topics.values()), rng), rng, scale=0.15)
     results = defaultdict(list)
     for _ in range(RUNS):
         for name, start in starts.items():

@@ -20,7 +20,7 @@ function row(job) {
     { "data-key": job.id },
     h("a", { class: "name", href: `#${job.id}` }, job.preview.trim() || job.id),
     badge(job.status),
-    facts(moment(job.created_at), job.kind, model, job.batch_id && `line ${job.custom_id}`, speed, job.error?.code),
+    facts(moment(job.created_at), job.kind, model, job.custom_id, speed, job.error?.code),
   );
 }
 

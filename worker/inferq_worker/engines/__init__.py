@@ -1,6 +1,7 @@
 """Engines: the only code that imports a model library."""
 
 import gc
+import sys
 from pkgutil import resolve_name
 
 from inferq_shared.errors import InferqError
@@ -28,7 +29,7 @@ def load_model(settings: ModelSettings, share: Share) -> TextModel | ImageModel:
     except ModuleNotFoundError as error:
         if not built_in:
             raise
-        command = f".venv/bin/pip install '.[{settings.engine}]'"
+        command = f"{sys.executable} -m pip install '.[{settings.engine}]'"
         raise InferqError(f"{error}. Install the engine, in inferq's folder, with: {command}") from None
     gc.collect()
     return_freed_memory()
