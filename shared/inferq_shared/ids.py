@@ -16,3 +16,7 @@ def first_id_at(prefix: str, unix_time: float) -> str:
 def line_job_id(batch_id: str, index: int) -> str:
     """The job id of a batch's line. The ids of one batch sort in input order."""
     return f"job_{batch_id.removeprefix('batch_')}{index:05x}"
+
+
+def line_index(job_id: str) -> int:
+    return int(job_id[-5:], 16)

@@ -196,3 +196,34 @@ def test_a_mistake_is_named_before_anything_is_sent_or_written(tmp_path, batch, 
     with pytest.raises(InferqError, match=cause):
         batch(**options)
     assert ({path.name: path.read_bytes() for path in tmp_path.iterdir()}, sent()) == (files, [])
+
+
+def test_a_deleted_job_fails_its_own_row_and_moves_no_other_answer(stack, tmp_path, batch):
+    save(tmp_path / "in.csv", *map(script, "abc"))
+    batch(detach=True)
+    (part,) = load_receipt(tmp_path / "out.csv.pending").parts
+    stack.ended_batch(part.batch_id)
+    stack.http.delete(f"/v1/jobs/{stack.jobs(batch_id=part.batch_id)[-1]['id']}").raise_for_status()
+    with pytest.raises(InferqError, match="row 2: Its job was deleted"):
+        batch()
+    assert column(tmp_path / "out.csv") == ["", "b", "c"]
+    batch(retry=True)
+    assert column(tmp_path / "out.csv") == ["a", "b", "c"]
+
+
+def test_other_rows_or_a_gateway_without_the_batch_end_a_run_only_by_force(stack, tmp_path, batch):
+    save(tmp_path / "in.csv", script("january"))
+    batch(detach=True)
+    receipt = (tmp_path / "out.csv.pending").read_bytes()
+    save(tmp_path / "in.csv", script("february"))
+    with pytest.raises(InferqError, match="differs in: every row"):
+        batch()
+    save(tmp_path / "in.csv", script("january"))
+    (part,) = load_receipt(tmp_path / "out.csv.pending").parts
+    stack.http.delete(f"/v1/batches/{stack.ended_batch(part.batch_id).id}").raise_for_status()
+    with pytest.raises(InferqError, match="--url and API key"):
+        batch()
+    assert (tmp_path / "out.csv.pending").read_bytes() == receipt
+    (tmp_path / "out.csv.partial").write_text("mine")
+    batch(force=True)
+    assert (column(tmp_path / "out.csv"), (tmp_path / "out.csv.partial").read_text()) == (["january"], "mine")

@@ -1,5 +1,6 @@
 """A run's batches at the gateway: as many as its requests need, with each request sent once."""
 
+import json
 import math
 import tempfile
 import time
@@ -16,6 +17,7 @@ from inferq.connection import Connection
 from inferq.retries import Retries
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
+from inferq_shared.ids import line_index
 from inferq_shared.jobs import ENDED_BATCH_STATUSES, Json
 from inferq_shared.limits import MAX_BATCH_LINES, MAX_FILE_BYTES, MAX_REQUEST_BYTES, too_large
 
@@ -36,8 +38,8 @@ class Parts:
     def batch_ids(self) -> list[str]:
         return [part.batch_id for part in self._receipt.parts if part.batch_id]
 
-    def keep_only(self, keys: set[str]) -> None:
-        """Cancel the batches that hold none of these requests, and forget those that the gateway no longer has."""
+    def keep_only(self, keys: set[str], force: bool) -> None:
+        """Cancel the batches that hold none of these requests. By force, forget those that the gateway lacks."""
         for part in list(self._receipt.parts):
             try:
                 self._create(part)
@@ -48,6 +50,9 @@ class Parts:
             except InferqError as error:
                 if error.code not in ("not_found", _NO_ROOM):
                     raise
+                if error.code == "not_found" and not force and not keys.isdisjoint(part.keys):
+                    cure = "Use the earlier command's --url and API key, or add --force to send its lines again."
+                    raise InferqError(f"{error} {cure}", error.code) from None
                 say(f"{error} Its lines count as not sent.")
             self._drop(part)
 
@@ -153,15 +158,14 @@ class Parts:
             self._connection.call("DELETE", f"/v1/files/{part.file_id}")
 
     def _download(self, part: Part, spool: IO[bytes]) -> dict[str | None, int]:
-        offsets: list[int] = []
+        offsets: dict[str | None, int] = {}
         with self._connection.stream("GET", f"/v1/batches/{part.batch_id}/results") as response:
             for line in response.iter_lines():
-                offsets.append(spool.tell())
+                offsets[part.keys[line_index(json.loads(line)["id"])]] = spool.tell()
                 spool.write(f"{line}\n".encode())
-        # A batch that was cancelled while it was being read has fewer results than lines.
-        for key in filter(None, part.keys[len(offsets) :]):
-            self._unsendable[key] = InferqError("The batch was cancelled.", "batch_cancelled")
-        return dict(zip(part.keys, offsets, strict=False))
+        missing = InferqError("Its job was deleted, or its batch was cancelled before it began.", "not_found")
+        self._unsendable |= {key: missing for key in part.keys if key and key not in offsets}
+        return offsets
 
     def _accepted(self, batch_id: str) -> Json:
         """The batch, once the gateway has taken or refused its lines."""

@@ -26,12 +26,12 @@ def run(connection: Connection, order: Order, *, detach: bool, retry: bool, forc
     connection.call("GET", "/health")
     with output.held():
         settings = {"input": order.source.resolve().name, "limit": order.limit, **work.settings}
-        receipt, carries_on = _receipt(output, settings, retry, force)
+        receipt, carries_on = _receipt(output, settings, keys, retry, force)
         if isinstance(work, Rows) and (retry or not carries_on):
             require_models(connection, order, work.kind)
         parts = Parts(connection, receipt, output.receipt)
         try:
-            parts.keep_only(keys if carries_on else set())
+            parts.keep_only(keys if carries_on else set(), force)
             receipt.settings, receipt.finished = settings, False
             if parts.batch_ids:
                 say(f"Picking up {', '.join(parts.batch_ids)}.")
@@ -54,7 +54,7 @@ def run(connection: Connection, order: Order, *, detach: bool, retry: bool, forc
         raise InferqError(f"{len(failures.keys):,} failed, which --retry-failed runs again. The first is {first}")
 
 
-def _receipt(output: Output, settings: Json, retry: bool, force: bool) -> tuple[Receipt, bool]:
+def _receipt(output: Output, settings: Json, keys: set[str], retry: bool, force: bool) -> tuple[Receipt, bool]:
     """The receipt, and whether this command carries on its run."""
     if not (receipt := load_receipt(output.receipt)):
         if retry:
@@ -63,6 +63,8 @@ def _receipt(output: Output, settings: Json, retry: bool, force: bool) -> tuple[
     # More tokens are the cure for an answer that was cut off.
     compared = {*settings, *receipt.settings} - ({"max_tokens"} if retry else set())
     changed = ", ".join(sorted(name for name in compared if settings.get(name) != receipt.settings.get(name)))
+    if (sent := {key for part in receipt.parts for key in part.keys if key}) and sent.isdisjoint(keys):
+        changed = changed or "every row"
     if changed and retry:
         raise InferqError(f"--retry-failed needs the earlier command, and these differ: {changed}.")
     if changed and not receipt.finished and not force:
