@@ -3,13 +3,14 @@
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, Qwen2Config
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from inferq_shared.settings import STARTER_MODEL
 
 if __name__ == "__main__":
     tokenizer = AutoTokenizer.from_pretrained(STARTER_MODEL)
-    config = Qwen2Config(
+    # As a Qwen2 model it would be given that family's tokenizer rules, which the GGUF converter then refuses.
+    config = LlamaConfig(
         hidden_size=896,
         intermediate_size=4864,
         num_hidden_layers=24,
