@@ -80,13 +80,22 @@ class HfVision:
         """Encode and cache all the tiles of a picture."""
         inputs = self.process([wanted.picture]).to(self._model.device, self._model.dtype)
         encode = getattr(self._model, "get_image_features", None) or self._model.model.get_image_features
-        output = encode(**{name: inputs[name] for name in inspect.signature(encode).parameters if name in inputs})
-        features = torch.cat([part.reshape(-1, part.shape[-1]) for part in output.pooler_output])
+        given = {name: inputs[name] for name in inspect.signature(encode).parameters if name in inputs}
+        outputs = (encode(**piece).pooler_output for piece in _pieces(given))
+        features = torch.cat([part.reshape(-1, part.shape[-1]) for output in outputs for part in output])
         runs = itertools.groupby(inputs["input_ids"][0].tolist())
         parts: Sequence[Tensor] = features.split([len(list(run)) for token, run in runs if token == self._token])
         for index, part in enumerate(parts):
             self._cache[Tile(wanted.picture, index, len(part)).token] = part
         return parts[wanted.index]
+
+
+def _pieces(inputs: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+    """Tiles that come with nothing about their layout are encoded apart, so that a CPU's work stays in its cache."""
+    pixels = inputs["pixel_values"]
+    if not pixels.is_cpu or pixels.ndim != 5 or not inputs.keys() <= {"pixel_values", "pixel_attention_mask"}:
+        return [inputs]
+    return [{name: tiles[:, n : n + 1] for name, tiles in inputs.items()} for n in range(pixels.shape[1])]
 
 
 def _pixels(picture: Picture) -> Image.Image:
