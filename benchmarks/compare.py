@@ -29,7 +29,6 @@ TUNED = {
     "rewrite": (24, ""),
     "chat": (32, ""),
 }
-DEFAULT_SLOTS = 4
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PEER = "llama-tuned"
 
@@ -59,7 +58,6 @@ def contenders(model: str, workload: str) -> dict[str, Contender]:
         "inferq-gguf": partial(measure, lambda: ours(**gguf()), None),
         "openvino": partial(measure_openvino, model, "q8_0", []),
         "openvino-f32": partial(measure_openvino, model, "f16", ["INFERENCE_PRECISION_HINT=f32"]),
-        "llama-default": partial(measure, peer, DEFAULT_SLOTS),
         PEER: partial(measure, partial(peer, "-t", str(usable_cores()), "-np", str(slots), *flags.split()), slots),
     }
 

@@ -62,7 +62,7 @@ def attend(queries: Floats, memory: Floats, scale: float, work: Work) -> Floats:
     """Takes [rows, heads, size] and [cells, key heads, a key and then a value]. Returns [rows, heads, value size]."""
     rows, heads, size = queries.shape
     value_size = memory.shape[2] - size
-    # Each meeting's weighted sum of values, then the sum of its weights, and the power of 2 that both are short of.
+    # Each meeting's weighted sum of values, and last the sum of its weights and the power of 2 that both are short of.
     sums = np.empty((len(work.rows), heads, value_size + LANES), np.float32)
     arguments = queries, memory, np.float32(scale * np.log2(np.e)), work, sums
     _meet(len(work.tasks) * memory.shape[1], arguments)
@@ -139,11 +139,8 @@ def _meet(index: int, queries: Floats, memory: Floats, scale: float, work: Work,
     state = scratch(tiles * (tally + _TALLY)).reshape(tiles, tally + _TALLY)
     state.fill(0)
     for lane in range(lanes):
-        meeting, head, column = (
-            first + lane // group,
-            key_head * group + lane % group,
-            state[lane // LANES, lane % LANES :],
-        )
+        meeting, head = first + lane // group, key_head * group + lane % group
+        column = state[lane // LANES, lane % LANES :]
         query = queries[work.rows[meeting], head]
         for i in range(size):
             column[i * LANES] = query[i] * scale
@@ -160,10 +157,8 @@ def _meet(index: int, queries: Floats, memory: Floats, scale: float, work: Work,
                 keep = _weigh(scores, count, start - begin, state[tile, tally:])
                 _add_products(state[tile, outputs:tally], keep, block[size:], 1, _STRIDE, scores, count)
     for lane in range(lanes):
-        result, column = (
-            sums[first + lane // group, key_head * group + lane % group],
-            state[lane // LANES, lane % LANES :],
-        )
+        result = sums[first + lane // group, key_head * group + lane % group]
+        column = state[lane // LANES, lane % LANES :]
         values = column[outputs:]
         for i in range(width - size):
             result[i] = values[i * LANES]
@@ -174,11 +169,8 @@ def _meet(index: int, queries: Floats, memory: Floats, scale: float, work: Work,
 def _meet_alone(index: int, queries: Floats, memory: Floats, scale: float, work: Work, sums: Floats) -> None:
     """One row's queries would leave most lanes empty, so here the lanes run along a head."""
     meeting = work.lone[index]
-    cells, query, result = (
-        work.cells[work.starts[meeting] : work.ends[meeting]],
-        queries[work.rows[meeting]],
-        sums[meeting],
-    )
+    cells = work.cells[work.starts[meeting] : work.ends[meeting]]
+    query, result = queries[work.rows[meeting]], sums[meeting]
     (heads, size), (_, key_heads, width) = query.shape, memory.shape
     group = heads // key_heads
     scores = scratch(heads * LONE_KEYS).reshape(heads, LONE_KEYS)
@@ -186,14 +178,13 @@ def _meet_alone(index: int, queries: Floats, memory: Floats, scale: float, work:
     for key in range(len(cells)):
         coming = cells[min(key + _PREFETCHED_CELLS, len(cells) - 1)]
         for key_head in range(key_heads):
+            place = (cells[key] * key_heads + key_head) * width
             for i in range(0, size, LANES):
                 prefetch(memory, (coming * key_heads + key_head) * width + i)
             for head in range(key_head * group, (key_head + 1) * group):
                 product = full(0)
                 for i in range(0, size, LANES):
-                    product = product + load(query, head * size + i) * load(
-                        memory, (cells[key] * key_heads + key_head) * width + i
-                    )
+                    product = product + load(query, head * size + i) * load(memory, place + i)
                 scores[head, key] = total(product) * scale
     result.fill(0)
     for head in range(heads):
