@@ -9,14 +9,15 @@ from transformers import AutoModelForCausalLM
 
 import llama_source
 import workloads
-from inferq_shared.requests import ChatRequest
+from inferq_shared.protocol.text.requests import ChatRequest
 from inferq_shared.settings import STARTER_MODEL, ModelSettings
-from inferq_worker.engines import load_model
 from inferq_worker.engines.base import Logits, TextModel
-from inferq_worker.hardware import Share, usable_cores
-from inferq_worker.text.prompt import PromptFormat
-from inferq_worker.text.scheduler import Scheduler
-from inferq_worker.text.sequence import Sequence
+from inferq_worker.engines.loading import load_model
+from inferq_worker.machine.cpus import usable_cores
+from inferq_worker.machine.placement import Share
+from inferq_worker.text.decoding.scheduler import Scheduler
+from inferq_worker.text.decoding.sequence import Sequence
+from inferq_worker.text.prompts.prompt import PromptFormat
 
 
 class Recorded(Sequence):

@@ -19,7 +19,7 @@ import llama_source
 import servers
 import workloads
 from inferq_shared.settings import STARTER_MODEL
-from inferq_worker.hardware import usable_cores
+from inferq_worker.machine.cpus import usable_cores
 
 # llama-server's slots, and other flags, that were fastest for each workload.
 TUNED = {

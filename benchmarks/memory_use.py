@@ -8,9 +8,11 @@ from pathlib import Path
 from huggingface_hub import snapshot_download
 
 from inferq_shared.settings import STARTER_MODEL, ModelSettings
-from inferq_worker.engines import load_model
 from inferq_worker.engines.base import Feed
-from inferq_worker.hardware import Share, keep_freed_memory, usable_cores
+from inferq_worker.engines.loading import load_model
+from inferq_worker.machine.cpus import usable_cores
+from inferq_worker.machine.memory import keep_freed_memory
+from inferq_worker.machine.placement import Share
 
 
 def megabytes(field: str) -> int:

@@ -29,7 +29,7 @@ from sqlalchemy import insert, select
 import workloads
 from harness import Stack, jsonl, line, until
 from inferq_shared.settings import STARTER_MODEL, Settings
-from inferq_shared.store import tables
+from inferq_shared.store import schema
 from inferq_shared.store.database import open_database
 from scripted import chat
 
@@ -154,12 +154,12 @@ def stored_jobs() -> Report:
     with serve() as stack:
         database = open_database(Settings(data_dir=stack.folder / "inferq-data"))
         job_id = stack.run(chat("a"))["id"]
-        row = database.read(lambda connection: connection.execute(select(tables.jobs)).one()._asdict())
+        row = database.read(lambda connection: connection.execute(select(schema.jobs)).one()._asdict())
         rng, report, stored = random.Random(0), {}, 0
         for total in (1000, 1_000_000):
             for start in range(stored, total, 10_000):
                 rows = [{**row, "id": f"job_{n:032x}"} for n in range(start, min(total, start + 10_000))]
-                database.write(lambda connection, rows=rows: connection.execute(insert(tables.jobs), rows).close())
+                database.write(lambda connection, rows=rows: connection.execute(insert(schema.jobs), rows).close())
             stored = total
             time.sleep(3)
             actions = {

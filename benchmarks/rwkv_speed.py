@@ -10,13 +10,15 @@ from pathlib import Path
 
 import numpy as np
 
-from inferq_shared.requests import CompletionRequest
+from inferq_shared.protocol.text.requests import CompletionRequest
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines import load_model
 from inferq_worker.engines.base import TextModel
-from inferq_worker.hardware import Share, keep_freed_memory, usable_cores
-from inferq_worker.text.scheduler import Scheduler
-from inferq_worker.text.sequence import Sequence
+from inferq_worker.engines.loading import load_model
+from inferq_worker.machine.cpus import usable_cores
+from inferq_worker.machine.memory import keep_freed_memory
+from inferq_worker.machine.placement import Share
+from inferq_worker.text.decoding.scheduler import Scheduler
+from inferq_worker.text.decoding.sequence import Sequence
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from subjects.rwkv7 import package_greedy, package_model, save_checkpoint

@@ -14,7 +14,7 @@ import llama_source
 import servers
 import workloads
 from inferq_shared.settings import STARTER_MODEL
-from inferq_worker.hardware import usable_cores
+from inferq_worker.machine.cpus import usable_cores
 
 RUNS = 3
 

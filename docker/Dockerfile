@@ -7,6 +7,7 @@ COPY pyproject.toml constraints.txt README.md ./
 COPY api api
 COPY client client
 COPY shared shared
+COPY supervisor supervisor
 COPY worker worker
 
 FROM base AS gateway

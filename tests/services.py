@@ -15,8 +15,8 @@ import pytest
 from redis import RedisError
 
 from harness import free_port, until
-from inferq.up import _redis_command
-from inferq_shared.broker import connect_redis
+from inferq_shared.redis.connection import connect_redis
+from inferq_supervisor.redis_server import redis_command_in
 
 # Debian keeps the server's programs off the PATH.
 INITDB = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/initdb"), default=None)
@@ -26,7 +26,7 @@ class RedisServer:
     def __init__(self, folder):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/3"
-        self.command = [*_redis_command(folder), "--unixsocket", "", "--bind", "127.0.0.1", "--port", str(self.port)]
+        self.command = [*redis_command_in(folder), "--unixsocket", "", "--bind", "127.0.0.1", "--port", str(self.port)]
         self.client = connect_redis(self.url)
 
     def start(self):

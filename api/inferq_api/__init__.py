@@ -1,1 +1,1 @@
-"""The gateway: HTTP routes, the stream relay, and dispatch."""
+"""The gateway: it accepts jobs, dispatches them, and relays their events."""

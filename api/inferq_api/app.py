@@ -7,12 +7,12 @@ from importlib.metadata import version
 from fastapi import FastAPI
 from fastapi.middleware.cors import CORSMiddleware
 
-from inferq_api.access import Access
 from inferq_api.gateway import Gateway
-from inferq_api.guard import Guard
-from inferq_api.http import ERROR_HANDLERS
-from inferq_api.routes import batches, completions, dashboard, files, images, jobs, metrics, status, summary
-from inferq_shared.process import settle_in
+from inferq_api.http.access import Access
+from inferq_api.http.guard import Guard
+from inferq_api.http.replies import ERROR_HANDLERS
+from inferq_api.http.routes import batches, completions, dashboard, files, images, jobs, metrics, status, summary
+from inferq_shared.process import freeze_gc
 from inferq_shared.settings import Settings, require_safe_address
 from inferq_shared.store import keys
 
@@ -24,7 +24,7 @@ def create_app(settings: Settings) -> FastAPI:
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         async with gateway.running():
-            settle_in()
+            freeze_gc()
             yield
 
     # The two documentation pages would load scripts from a CDN; /openapi.json stays.

@@ -1,59 +1,58 @@
 """Which models take jobs, and how each is doing."""
 
 import socket
-from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 
-from inferq_shared.constraints import require_compilable
 from inferq_shared.errors import InferqError, wrong_kind
-from inferq_shared.requests import THINKING_SUFFIX, ChatRequest, Kind, Request, TextRequest, parse_request
+from inferq_shared.protocol.jobs import Kind
+from inferq_shared.protocol.kinds import KINDS
+from inferq_shared.protocol.text.requests import THINKING_SUFFIX
 from inferq_shared.settings import ModelSettings
-from inferq_shared.store.residency import is_supervisor
+from inferq_shared.store import supervisors, workers
+from inferq_shared.store.database import Database
+from inferq_shared.store.supervisors import SupervisorRecord
 from inferq_shared.store.workers import Worker
 
 # A model is in the first of these that a worker or a supervisor reports. So it has failed only if nobody can load it.
 _STATES = ("unloading", "ready", "loading", "unloaded", "failed")
 # A machine that could serve a model is waited for this long, before another's failure to load it ends its jobs.
-_AWAY_PATIENCE_S = 300
+_AWAY_GRACE_S = 300
 _HOST = socket.gethostname()
 
 
-def examine(kind: Kind, request: Request) -> Kind:
-    """The checks of a parsed request that need no catalog. Returns its true kind."""
-    if isinstance(request, TextRequest):
-        require_compilable(request)
-    return "vision" if isinstance(request, ChatRequest) and request.images else kind
-
-
 class Catalog:
-    def __init__(self, configured: Mapping[str, ModelSettings], workers: Sequence[Worker]) -> None:
+    """The fleet as it was at one moment."""
+
+    def __init__(
+        self,
+        configured: Mapping[str, ModelSettings],
+        workers: Sequence[Worker],
+        supervisors: Sequence[SupervisorRecord] = (),
+    ) -> None:
         self._configured = configured
-        self._alive = [worker for worker in workers if worker.alive]
-        self.workers = [worker for worker in self._alive if not is_supervisor(worker)]
-        self._rows = workers
+        self._known_supervisors = supervisors
+        self._supervisors = [record for record in supervisors if record.alive]
+        self.workers = [worker for worker in workers if worker.alive]
+        self._present = [*configured, *(r.model for r in self._supervisors), *(w.model for w in self.workers)]
         # A model whose workers are away keeps taking jobs, unless it was this machine's and is no longer configured.
-        away = [row.model for row in workers if not configured or row.details.get("host", _HOST) != _HOST]
-        self.names = list(dict.fromkeys([*configured, *(row.model for row in self._alive), *away]))
+        away = [w.model for w in workers if w.details.get("host", _HOST) != _HOST]
+        if not configured:
+            away = [*(r.model for r in supervisors), *(w.model for w in workers)]
+        self.names = list(dict.fromkeys([*self._present, *away]))
 
     @property
     def ready(self) -> bool:
         """Whether every resident model that is configured here or has a living worker can serve."""
-        expected = {*self._configured, *(row.model for row in self._alive)}
-        return bool(expected) and all(self.state(name) == "ready" for name in expected if self.resident(name))
-
-    def admit(self, kind: Kind, body: Any) -> tuple[Kind, str]:
-        """Check a request as far as can be done without its model. Returns its true kind, and the model."""
-        request = parse_request(kind, body)
-        kind = examine(kind, request)
-        return kind, self.choose(kind, request.model)
+        return bool(self._present) and all(self.state(name) == "ready" for name in self._present if self.resident(name))
 
     def choose(self, kind: Kind, wanted: str | None) -> str:
-        """The model for a job: the one it asks for, or else the first that takes its kind."""
+        """The model for a job: the one it asks for, or else the first configured model that takes its kind."""
         if wanted is not None:
             candidates = [self.resolve(wanted)]
         else:
-            # A model that is known to take the kind comes before one that is still loading.
-            candidates = sorted(self.names, key=lambda name: kind == "vision" and not self.kinds(name))
+            # Whether a model takes some kinds shows only when it loads. One that has loaded then comes first.
+            candidates = sorted(self.names, key=lambda name: KINDS[kind].depends_on_weights and not self.kinds(name))
         for name in candidates:
             if kind in (self.kinds(name) or self._possible_kinds(name)):
                 return name
@@ -69,35 +68,35 @@ class Catalog:
 
     def kinds(self, name: str) -> list[Kind]:
         """Empty until a worker has loaded the model."""
-        return next((w.details["kinds"] for w in self._alive if w.model == name and w.details.get("kinds")), [])
+        reported = [*(r.kinds for r in self.supervisors(name)), *(w.details.get("kinds") for w in self._workers(name))]
+        return next(filter(None, reported), [])
 
-    def _possible_kinds(self, name: str) -> tuple[Kind, ...]:
-        if not (model := self._configured.get(name)):
-            return get_args(Kind)
-        if model.engine == "stable-diffusion":
-            return ("image",)
-        blind = model.engine == "rwkv" or (model.engine == "llama-cpp" and not model.mmproj)
-        return ("chat", "completion") if blind else ("chat", "completion", "vision")
+    def _possible_kinds(self, name: str) -> Collection[Kind]:
+        if model := self._configured.get(name):
+            return model.possible_kinds
+        return {kind for record in self.supervisors(name) for kind in record.possible_kinds} or KINDS
 
     def _not_found(self, message: str) -> InferqError:
         known = f"The models are: {', '.join(self.names)}." if self.names else "No worker has announced a model."
         return InferqError(f"{message} {known}", "model_not_found", "model")
 
-    def supervisors(self, name: str) -> list[Worker]:
-        return [row for row in self._alive if row.model == name and is_supervisor(row)]
+    def supervisors(self, name: str) -> list[SupervisorRecord]:
+        return [record for record in self._supervisors if record.model == name]
+
+    def _workers(self, name: str) -> list[Worker]:
+        return [worker for worker in self.workers if worker.model == name]
 
     def resident(self, name: str) -> bool:
-        if supervisors := self.supervisors(name):
-            return any(supervisor.details["resident"] for supervisor in supervisors)
+        if records := self.supervisors(name):
+            return any(record.resident for record in records)
         return name not in self._configured or self._configured[name].idle_unload_s is None
 
     def state(self, name: str) -> str:
-        states = {row.state for row in self._alive if row.model == name}
-        if any(supervisor.state == "loaded" for supervisor in self.supervisors(name)):
+        states: set[str] = {*(r.state for r in self.supervisors(name)), *(w.state for w in self._workers(name))}
+        if "loaded" in states:
             # One machine's unloading says nothing of the model while another keeps it.
             states.discard("unloading")
-        others = (row for row in self._rows if row.model == name and is_supervisor(row) and not row.details["error"])
-        if any(row.silent_s < _AWAY_PATIENCE_S for row in others):
+        if any(r.model == name and not r.error and r.silent_s < _AWAY_GRACE_S for r in self._known_supervisors):
             states.discard("failed")
         return next((state for state in _STATES if state in states), "away")
 
@@ -105,5 +104,25 @@ class Catalog:
         """Why the model cannot serve, if all of its workers failed to load it."""
         if self.state(name) != "failed":
             return None
-        reason = next(row.details["error"] for row in self._alive if row.model == name and row.state == "failed")
-        return InferqError(f"The model {name} could not be loaded: {reason}", "model_load_failed")
+        reasons = [*(r.error for r in self.supervisors(name)), *(w.details.get("error") for w in self._workers(name))]
+        return InferqError(f"The model {name} could not be loaded: {next(filter(None, reasons))}", "model_load_failed")
+
+
+class Catalogs:
+    """Reads the catalog, and keeps the latest."""
+
+    def __init__(self, database: Database, configured: Mapping[str, ModelSettings]) -> None:
+        self._database = database
+        self._configured = configured
+        self._latest: Catalog | None = None
+
+    def read(self) -> Catalog:
+        self._latest = self._database.read(lambda c: Catalog(self._configured, workers.known(c), supervisors.known(c)))
+        return self._latest
+
+    def choose_model(self, kind: Kind, wanted: str | None) -> str:
+        """The dispatcher reads the catalog every second. That is fresh enough to accept a job by, not to refuse one."""
+        if self._latest and wanted:
+            with suppress(InferqError):
+                return self._latest.choose(kind, wanted)
+        return self.read().choose(kind, wanted)

@@ -1,3 +1,3 @@
-from inferq.cli import main
+from inferq.cli.app import main
 
 main()

@@ -16,16 +16,15 @@ from httpx_sse import EventSource
 from inferq.connection import connect
 from inferq.job import Event, Job
 from inferq.prompts import Prompt, request_body
-from inferq.retries import PASSING_CODES, Retries
+from inferq.retries import TRANSIENT_CODES, Patience, with_retries
 from inferq_shared.errors import InferqError, not_found
-from inferq_shared.jobs import LAST_PRIORITY, Json, Status
-from inferq_shared.requests import Kind
+from inferq_shared.protocol.jobs import LAST_PRIORITY, Json, Kind, Status
 
 # Short enough for a proxy's idle timeout.
 _LONG_POLL_S = 25
 _PAGE_JOBS = 100
-# What would befall every input of a map alike.
-_FATAL_CODES = (*PASSING_CODES, "invalid_api_key", "forbidden")
+# Errors that every input of a map would get.
+_FATAL_CODES = (*TRANSIENT_CODES, "invalid_api_key", "forbidden")
 
 
 class Model(TypedDict):
@@ -39,8 +38,8 @@ class Model(TypedDict):
 class Client:
     """A gateway's jobs. Threads may share one client. Every failure is an InferqError.
 
-    `url` and `api_key` default to the settings, as on the command line. Once the gateway has answered, a lost
-    connection, a 429 or a 503 is tried again for `patience_s`.
+    `url` and `api_key` default to the settings, which are read only for what is not given. Once the gateway has
+    answered, a lost connection, a 429 or a 503 is tried again for `patience_s`.
     """
 
     def __init__(self, url: str | None = None, api_key: str | None = None, *, patience_s: float = 300) -> None:
@@ -106,25 +105,22 @@ class Client:
 
     def stream(self, job: Job | str) -> Generator[Event, None, None]:
         """The job's events from its beginning, each once, through lost connections. The last one holds the job."""
-        retries, text = self._retries(), ""
+        patience, text = Patience(self._connection, self._patience_s), ""
         headers: dict[str, str] = {}
-        while True:
-            try:
-                with self._connection.stream("GET", f"{_path(job)}/events", headers=headers) as response:
-                    retries = self._retries()
-                    # A keep-alive comment comes through as an event without data.
-                    for sent in (sent for sent in EventSource(response).iter_sse() if sent.data):
-                        if sent.event == "error":
-                            raise InferqError.from_json(sent.json()["error"])
-                        event = Event(cast(Any, sent.event), sent.json(), text)
-                        text = "" if event.name == "restart" else text + event.content
-                        headers["Last-Event-ID"] = sent.id
-                        yield replace(event, text=text)
-                        if event.name == "done":
-                            return
+        for attempt in with_retries(patience):
+            with attempt, self._connection.stream("GET", f"{_path(job)}/events", headers=headers) as response:
+                patience.reset()
+                # A keep-alive comment comes through as an event without data.
+                for sent in (sent for sent in EventSource(response).iter_sse() if sent.data):
+                    if sent.event == "error":
+                        raise InferqError.from_json(sent.json()["error"])
+                    event = Event(cast(Any, sent.event), sent.json(), text)
+                    text = "" if event.name == "restart" else text + event.content
+                    headers["Last-Event-ID"] = sent.id
+                    yield replace(event, text=text)
+                    if event.name == "done":
+                        return
                 raise InferqError(f"{self.url} closed the stream before the job ended.", "unavailable")
-            except InferqError as error:
-                retries.pause_or_raise(error)
 
     def map(
         self,
@@ -203,10 +199,8 @@ class Client:
         return list(self._call("GET", "/v1/workers")["data"])
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
-        return self._retries().run(lambda: self._connection.call(method, path, **options))
-
-    def _retries(self) -> Retries:
-        return Retries(self._connection, self._patience_s)
+        retrying = with_retries(Patience(self._connection, self._patience_s))
+        return retrying(self._connection.call, method, path, **options)
 
 
 def _path(job: Job | str) -> str:

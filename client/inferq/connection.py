@@ -8,7 +8,7 @@ from urllib.parse import quote
 import httpx
 
 from inferq_shared.errors import InferqError
-from inferq_shared.settings import is_loopback, load_settings
+from inferq_shared.settings import find_gateway, is_loopback
 
 
 class Connection:
@@ -71,5 +71,4 @@ def model_path(name: str) -> str:
 
 def connect(url: str | None = None, api_key: str | None = None) -> Connection:
     """What is not given comes from the settings."""
-    settings = load_settings(url=url)
-    return Connection(settings.url or settings.gateway_url, api_key or settings.api_key)
+    return Connection(*find_gateway(url, api_key))

@@ -4,9 +4,10 @@ import base64
 from dataclasses import dataclass, fields
 from typing import Literal, Self
 
-from inferq_shared import jobs
 from inferq_shared.errors import InferqError
-from inferq_shared.jobs import Json
+from inferq_shared.protocol import jobs
+from inferq_shared.protocol.jobs import Json
+from inferq_shared.protocol.kinds import kind_named
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,9 @@ class Job(jobs.Job):
     @property
     def text(self) -> str:
         """The first choice's text. Raises as `response` does."""
-        response = self.response()
-        if self.kind == "image":
-            raise InferqError(f"{self.id} is an image job, and has no text.")
-        choice = response["choices"][0]
-        return (choice["text"] if self.kind == "completion" else choice["message"]["content"]) or ""
+        if (text := kind_named(self.kind).text(self.response())) is None:
+            raise InferqError(f"{self.id} has no text: its kind is {self.kind}.")
+        return text
 
     @property
     def pngs(self) -> list[bytes]:

@@ -36,6 +36,9 @@ class InferqError(Exception):
     def status(self) -> int:
         return _STATUS.get(self.code, 400)
 
+    def prefixed(self, text: str) -> Self:
+        return type(self)(text + self.message, self.code, self.param)
+
     def to_json(self) -> dict[str, Any]:
         kind = "invalid_request_error" if self.status < 500 else "server_error"
         return {"message": self.message, "type": kind, "param": self.param, "code": self.code}
@@ -76,3 +79,8 @@ def describe_exit(status: int) -> str:
     if status == -signal.SIGKILL:
         return "was killed, as happens when memory runs out"
     return f"crashed: {signal.strsignal(-status)}" if status < 0 else f"ended with status {status}"
+
+
+def reason_for(error: BaseException) -> str:
+    """inferq's own errors are written for users. Any other needs its type."""
+    return str(error) if isinstance(error, InferqError) else describe(error)

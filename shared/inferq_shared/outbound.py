@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import socket
 import ssl
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
@@ -19,7 +19,7 @@ _MAX_REDIRECTS = 5
 _WRAPPED_IPV4 = [ipaddress.IPv6Network(prefix) for prefix in ("::ffff:0:0/96", "64:ff9b::/96")]
 
 
-def download(url: str, allowed: Sequence[Network], max_bytes: int, timeout_s: float) -> bytes:
+def download(url: str, allowed: Collection[Network], max_bytes: int, timeout_s: float) -> bytes:
     async def follow(url: httpx.URL) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
             async with request("GET", url, allowed, {"Accept-Encoding": "identity"}) as response:
@@ -38,7 +38,7 @@ def download(url: str, allowed: Sequence[Network], max_bytes: int, timeout_s: fl
 
 @asynccontextmanager
 async def request(
-    method: str, url: httpx.URL, allowed: Sequence[Network], headers: dict[str, str], **options: Any
+    method: str, url: httpx.URL, allowed: Collection[Network], headers: dict[str, str], **options: Any
 ) -> AsyncIterator[httpx.Response]:
     """One request, following no redirect. The caller bounds its time."""
     if url.scheme not in ("http", "https") or not url.host:
@@ -66,7 +66,7 @@ async def request(
         raise InferqError(describe(error)) from None
 
 
-def is_permitted(address: str, allowed: Sequence[Network]) -> bool:
+def is_permitted(address: str, allowed: Collection[Network]) -> bool:
     ip = ipaddress.ip_address(address)
     if isinstance(ip, ipaddress.IPv6Address):
         wrapped = any(ip in network for network in _WRAPPED_IPV4)
@@ -79,7 +79,7 @@ def not_public(host: str) -> str:
     return f"{host} is not a public address; the setting allowed_networks can permit it"
 
 
-async def _resolve(host: str, allowed: Sequence[Network]) -> list[str]:
+async def _resolve(host: str, allowed: Collection[Network]) -> list[str]:
     found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
     addresses = [
         address for address in dict.fromkeys(str(info[4][0]) for info in found) if is_permitted(address, allowed)

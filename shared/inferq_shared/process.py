@@ -22,8 +22,8 @@ def run_process(name: str, main: Callable[[], None]) -> None:
         sys.exit(f"inferq: {error}")
 
 
-def settle_in() -> None:
-    """Call once loaded. The collector would otherwise keep walking the libraries' objects, which never die."""
+def freeze_gc() -> None:
+    """Call after start-up. The collector would otherwise keep walking the libraries' objects, which never die."""
     gc.collect()
     gc.freeze()
     gc.set_threshold(20_000)

@@ -16,8 +16,8 @@ from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
 from inferq_shared.settings import STARTER_MODEL, ModelSettings
-from inferq_worker.engines import load_model
-from inferq_worker.hardware import Share
+from inferq_worker.engines.loading import load_model
+from inferq_worker.machine.placement import Share
 from llama_source import CACHE, gguf, source
 from subjects.hf import GQA, MIXED, save_tiny
 from subjects.subject import Subject

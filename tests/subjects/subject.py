@@ -6,9 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines import load_model
 from inferq_worker.engines.base import TextModel
-from inferq_worker.hardware import Share, usable_cores
+from inferq_worker.engines.loading import load_model
+from inferq_worker.machine.cpus import usable_cores
+from inferq_worker.machine.placement import Share
 
 
 @dataclass

@@ -4,27 +4,27 @@ import signal
 import socket
 import sys
 import threading
-import time
 from concurrent.futures import Future
+from typing import Any
 
-from inferq_shared.broker import connect_redis
-from inferq_shared.errors import InferqError, describe
-from inferq_shared.process import run_process, settle_in
+from tenacity import wait_fixed
+
+from inferq_shared.errors import reason_for
+from inferq_shared.process import freeze_gc, run_process
+from inferq_shared.redis.connection import connect_redis
+from inferq_shared.retries import retrying
 from inferq_shared.settings import Settings, inherited_settings
 from inferq_shared.store.database import Database, open_database
-from inferq_shared.store.workers import Worker
-from inferq_worker.consumer import consume
-from inferq_worker.engines.base import TextModel
-from inferq_worker.hardware import keep_freed_memory
-from inferq_worker.image.runner import ImageRunner
-from inferq_worker.leases import Leases
-from inferq_worker.placement import load_in_place
-from inferq_worker.publisher import Publisher
-from inferq_worker.reuse import Reuse
-from inferq_worker.runner import Runner
-from inferq_worker.task import Task
-from inferq_worker.text.runner import TextRunner
-from inferq_worker.watchdog import Watchdog
+from inferq_shared.store.workers import Worker, WorkerDetails
+from inferq_worker.hosting import load_in_place
+from inferq_worker.jobs.consumer import consume
+from inferq_worker.jobs.leases import Leases
+from inferq_worker.jobs.publisher import Publisher
+from inferq_worker.jobs.reuse import Reuse
+from inferq_worker.jobs.runner import RunContext, Runner
+from inferq_worker.jobs.task import Task
+from inferq_worker.machine.memory import keep_freed_memory, return_freed_memory
+from inferq_worker.machine.watchdog import Watchdog
 
 log = logging.getLogger("inferq_worker")
 
@@ -34,30 +34,37 @@ def main(name: str, replica: int, worker_id: str) -> None:
     settings = inherited_settings()
     redis = connect_redis(settings.broker_url)
     publisher = Publisher(redis)
-    details = {"host": socket.gethostname(), "pid": os.getpid(), "device": None, "cpus": None, "error": None}
+    details: WorkerDetails = {
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "device": None,
+        "cpus": None,
+        "error": None,
+    }
     worker = Worker(worker_id, name, "loading", 2 * settings.models[name].slots, details)
     database = _wait_for_database(settings)
     leases = Leases(database, worker, settings.lease_s, publisher.publish)
     leases.start(redis)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    loaded: Future[Runner] = Future()
+    loaded: Future[Runner[Any]] = Future()
     threading.Thread(
         target=_host_model, args=(settings, worker, replica, publisher, loaded), name="engine", daemon=True
     ).start()
     try:
         if error := loaded.exception():
-            reason = str(error) if isinstance(error, InferqError) else describe(error)
+            reason = worker.details["error"] = reason_for(error)
             log.error("Could not load the model. %s", reason)
             # Stay, so that the reason stays in /v1/models and the model's jobs end with it.
-            leases.set_state("failed", error=reason)
+            leases.set_state("failed")
             signal.pause()
         else:
             runner = loaded.result()
-            settle_in()
+            freeze_gc()
+            return_freed_memory()
             task = Task(
                 leases, runner, Reuse(database, runner, settings.reuse_answers_s), redis, settings.hang_timeout_s
             )
-            consume(settings.broker_url, worker, leases, task, settings.drain_s)
+            consume(settings.broker_url, worker, leases, task.run, settings.drain_s)
     except KeyboardInterrupt:
         pass
     leases.set_state("stopped")
@@ -67,33 +74,21 @@ def main(name: str, replica: int, worker_id: str) -> None:
 
 def _wait_for_database(settings: Settings) -> Database:
     """Exiting would look like a model that cannot load, and fail its queue."""
-    while True:
-        try:
-            return open_database(settings)
-        except InferqError as error:
-            if error.code != "unavailable":
-                raise
-            log.warning("%s", error)
-            time.sleep(1)
+    return retrying(["unavailable"], wait_fixed(1), warning="Waiting for it.")(open_database, settings)
 
 
-def _host_model(settings: Settings, worker: Worker, replica: int, publisher: Publisher, loaded: Future[Runner]) -> None:
+def _host_model(
+    settings: Settings, worker: Worker, replica: int, publisher: Publisher, loaded: Future[Runner[Any]]
+) -> None:
     """Load and run the model on one thread: OpenMP keeps a pool of threads for each thread that calls it."""
-    model_settings = settings.models[worker.model]
     try:
-        model, cores = load_in_place(settings, worker, replica)
-        runner: Runner = (
-            TextRunner(model, model_settings, publisher.publish, settings.allowed_networks)
-            if isinstance(model, TextModel)
-            else ImageRunner(model, model_settings, publisher.publish)
-        )
+        runner, cores = load_in_place(settings, worker, replica)
     except Exception as error:
         loaded.set_exception(error)
         return
-    worker.details |= {"kinds": runner.kinds}
     loaded.set_result(runner)
     try:
-        runner.run_forever(cores, Watchdog(settings.hang_timeout_s))
+        runner.run_forever(RunContext(publisher.publish, cores, Watchdog(settings.hang_timeout_s)))
     finally:
         log.exception("The engine is broken. This worker exits, and its jobs will run again.")
         os._exit(1)

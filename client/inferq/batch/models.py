@@ -1,9 +1,9 @@
 """Checks the models before any work is sent."""
 
-from inferq.batch.order import Order
 from inferq.connection import Connection, model_path
 from inferq_shared.errors import InferqError
-from inferq_shared.requests import Kind
+from inferq_shared.protocol.jobs import Kind
+from inferq_shared.tables.options import BatchOptions
 
 _NEEDS = {
     "image": "An output with no suffix is a folder of images, which needs an image model",
@@ -12,9 +12,9 @@ _NEEDS = {
 }
 
 
-def require_models(connection: Connection, order: Order, kind: Kind) -> None:
+def require_models(connection: Connection, options: BatchOptions, kind: Kind) -> None:
     """A model's kinds are unknown until it has been loaded, so such a model passes."""
-    named = [[connection.call("GET", model_path(name))] for name in order.models]
+    named = [[connection.call("GET", model_path(name))] for name in options.models]
     for candidates in named or [connection.call("GET", "/v1/models")["data"]]:
         fitting = [model for model in candidates if not model["kinds"] or kind in model["kinds"]]
         if not fitting:

@@ -21,13 +21,13 @@ class Output:
         self.path = path.resolve()
         if not os.access(self.path if self.path.is_dir() else self.path.parent, os.W_OK | os.X_OK):
             raise InferqError(f"{path} cannot be written: its folder is missing or read-only.")
-        self.receipt = Path(f"{self.path}.pending")
+        self.pending = Path(f"{self.path}.pending")
         # These two are deleted freely, so their names are none that a user would choose.
         self.draft, self._lock = (self.path.with_name(f".{self.path.name}.inferq-{end}") for end in ("draft", "lock"))
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Two commands with one receipt would each send the work."""
+        """Two commands with one pending file would each send the work."""
         try:
             lock = FileLock(self._lock).acquire(blocking=False)
         except Timeout:

@@ -1,25 +1,29 @@
 """A run's batches at the gateway: as many as its requests need, with each request sent once."""
 
 import json
+import logging
 import math
 import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+from tenacity import Retrying
+
+from inferq.batch.pending import Part, PendingRun
 from inferq.batch.progress import POLL_INTERVAL_S, new_bar, wait
-from inferq.batch.receipt import Part, Receipt
-from inferq.batch.work import Request, Work, say
 from inferq.connection import Connection
-from inferq.retries import Retries
+from inferq.retries import Patience, with_retries
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.ids import line_index
-from inferq_shared.jobs import ENDED_BATCH_STATUSES, Json
 from inferq_shared.limits import MAX_BATCH_LINES, MAX_FILE_BYTES, MAX_REQUEST_BYTES, too_large
+from inferq_shared.protocol.jobs import ENDED_BATCH_STATUSES, Json
+from inferq_shared.tables.source import BatchSource, SourceLine
+
+log = logging.getLogger(__name__)
 
 _NO_ROOM = "rate_limit_exceeded"
 # A gateway repeats a refusal for a moment before it counts again.
@@ -27,20 +31,20 @@ _RECOUNT_S = 2
 
 
 class Parts:
-    def __init__(self, connection: Connection, receipt: Receipt, path: Path) -> None:
+    def __init__(self, connection: Connection, pending: PendingRun, path: Path) -> None:
         self._connection = connection
-        self._receipt = receipt
+        self._pending = pending
         self._path = path
         # The errors of requests that could not be made, such as a photo that cannot be read.
         self._unsendable: dict[str, InferqError] = {}
 
     @property
     def batch_ids(self) -> list[str]:
-        return [part.batch_id for part in self._receipt.parts if part.batch_id]
+        return [part.batch_id for part in self._pending.parts if part.batch_id]
 
     def keep_only(self, keys: set[str], force: bool) -> None:
         """Cancel the batches that hold none of these requests. By force, forget those that the gateway lacks."""
-        for part in list(self._receipt.parts):
+        for part in list(self._pending.parts):
             try:
                 self._create(part)
                 if not keys.isdisjoint(part.keys):
@@ -53,19 +57,19 @@ class Parts:
                 if error.code == "not_found" and not force and not keys.isdisjoint(part.keys):
                     cure = "Use the earlier command's --url and API key, or add --force to send its lines again."
                     raise InferqError(f"{error} {cure}", error.code) from None
-                say(f"{error} Its lines count as not sent.")
+                log.warning(f"{error} Its lines count as not sent.")
             self._drop(part)
 
-    def run(self, work: Work, keys: set[str], detach: bool) -> list[Json]:
+    def run(self, source: BatchSource, keys: set[str], detach: bool) -> list[Json]:
         """Send what is not yet sent, and wait. What the key's quota has no room for is sent when the rest has ended."""
         while True:
             ended = [batch_id for batch_id in self.batch_ids if self._get(batch_id)["status"] in ENDED_BATCH_STATUSES]
-            refusal = self._send(work, keys)
+            refusal = self._send(source, keys)
             batches = [self._accepted(batch_id) if detach else self._get(batch_id) for batch_id in self.batch_ids]
             if detach and not refusal and all(batch["status"] != "failed" for batch in batches):
                 return batches
-            batches = wait(batches, sum(len(part.keys) for part in self._receipt.parts), self._get)
-            for part, batch in list(zip(self._receipt.parts, batches, strict=True)):
+            batches = wait(batches, sum(len(part.keys) for part in self._pending.parts), self._get)
+            for part, batch in list(zip(self._pending.parts, batches, strict=True)):
                 if batch["status"] == "failed":
                     self._drop(part)
                     refusal = InferqError.from_json(batch["errors"]["data"][0])
@@ -77,11 +81,11 @@ class Parts:
             time.sleep(_RECOUNT_S)
 
     @contextmanager
-    def results(self) -> Iterator[Callable[[Request], bytes]]:
+    def results(self) -> Iterator[Callable[[SourceLine], bytes]]:
         """Gives each request's record. They wait on disk, since they may be a night's worth of images."""
         offsets: dict[str | None, int] = {}
 
-        def record_of(request: Request) -> bytes:
+        def record_of(request: SourceLine) -> bytes:
             if request.key in offsets:
                 spool.seek(offsets[request.key])
                 return spool.readline()
@@ -90,20 +94,20 @@ class Parts:
             return jsontext.dump(record) + b"\n"
 
         with self._scratch() as spool:
-            for part in self._receipt.parts:
-                offsets |= self._retries().run(partial(self._download, part, spool))
+            for part in self._pending.parts:
+                offsets |= self._retrying()(self._download, part, spool)
             yield record_of
 
-    def _send(self, work: Work, keys: set[str]) -> InferqError | None:
+    def _send(self, source: BatchSource, keys: set[str]) -> InferqError | None:
         """Returns the gateway's refusal, if it has no room for more."""
-        if not (unsent := keys.difference(*(part.keys for part in self._receipt.parts), self._unsendable)):
+        if not (unsent := keys.difference(*(part.keys for part in self._pending.parts), self._unsendable)):
             return None
         with new_bar() as progress:
-            requests = (request for request in work.requests() if request.key in unsent)
+            requests = (request for request in source.requests() if request.key in unsent)
             for file, held in self._files(iter(progress.track(requests, len(unsent), description="Sending"))):
                 upload = self._call("POST", "/v1/files", data={"purpose": "batch"}, files={"file": ("in.jsonl", file)})
-                self._receipt.parts.append(part := Part(file_id=upload["id"], endpoint=work.endpoint, keys=held))
-                self._receipt.save(self._path)
+                self._pending.parts.append(part := Part(file_id=upload["id"], endpoint=source.endpoint, keys=held))
+                self._pending.save(self._path)
                 try:
                     self._create(part)
                 except InferqError as error:
@@ -113,7 +117,7 @@ class Parts:
                     return error
         return None
 
-    def _files(self, requests: Iterator[Request]) -> Iterator[tuple[IO[bytes], list[str | None]]]:
+    def _files(self, requests: Iterator[SourceLine]) -> Iterator[tuple[IO[bytes], list[str | None]]]:
         """Batch files within the limits, one at a time, each with the keys of its lines."""
         keys: list[str | None] = []
         with self._scratch() as file:
@@ -132,13 +136,13 @@ class Parts:
                 file.flush()
                 yield file, keys
 
-    def _line(self, request: Request) -> bytes | None:
+    def _line(self, request: SourceLine) -> bytes | None:
         try:
             if len(line := request.line()) > MAX_REQUEST_BYTES:
                 raise too_large("request", MAX_REQUEST_BYTES)
             return line + b"\n"
         except (InferqError, OSError) as error:
-            say(f"Cannot send {request.custom_id}: {error}")
+            log.warning(f"Cannot send {request.custom_id}: {error}")
             self._unsendable[request.key] = error if isinstance(error, InferqError) else InferqError(str(error))
             return None
 
@@ -146,12 +150,12 @@ class Parts:
         if not part.batch_id:
             new = {"input_file_id": part.file_id, "endpoint": part.endpoint}
             part.batch_id = self._call("POST", "/v1/batches", json=new, headers={"Idempotency-Key": part.file_id})["id"]
-            self._receipt.save(self._path)
+            self._pending.save(self._path)
 
     def _drop(self, part: Part) -> None:
-        self._receipt.parts.remove(part)
-        if self._receipt.parts or self._receipt.written:
-            self._receipt.save(self._path)
+        self._pending.parts.remove(part)
+        if self._pending.parts or self._pending.written:
+            self._pending.save(self._path)
         else:
             self._path.unlink(missing_ok=True)
         with suppress(InferqError):
@@ -177,10 +181,10 @@ class Parts:
         return dict(self._call("GET", f"/v1/batches/{batch_id}"))
 
     def _call(self, method: str, path: str, **options: Any) -> Any:
-        return self._retries().run(partial(self._connection.call, method, path, **options))
+        return self._retrying()(self._connection.call, method, path, **options)
 
-    def _retries(self) -> Retries:
-        return Retries(self._connection, math.inf, ["unavailable"], lambda error: say(f"{error} Waiting for it."))
+    def _retrying(self) -> Retrying:
+        return with_retries(Patience(self._connection, math.inf), ["unavailable"], "Waiting for it.")
 
     def _scratch(self) -> IO[bytes]:
         # The system's folder for temporary files may be in memory.

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 
+from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColumn, Task, TimeRemainingColumn
 from rich.text import Text
 
-from inferq.batch.work import console
-from inferq_shared.jobs import ENDED_BATCH_STATUSES, Json
+from inferq_shared.protocol.jobs import ENDED_BATCH_STATUSES, Json
 
 POLL_INTERVAL_S = 0.2
 
@@ -21,6 +21,7 @@ class _Rate(ProgressColumn):
 
 def new_bar() -> Progress:
     columns = "{task.description}", BarColumn(), MofNCompleteColumn(), _Rate(), TimeRemainingColumn(), "left"
+    console = Console(stderr=True)
     return Progress(
         *columns, console=console, transient=True, speed_estimate_period=600, disable=not console.is_terminal
     )

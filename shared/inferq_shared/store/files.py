@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, delete, insert, select, update
 from inferq_shared.errors import InferqError, not_found
 from inferq_shared.store.database import Database
 from inferq_shared.store.paging import Page, read_page
-from inferq_shared.store.tables import batches, file_chunks, files, now
+from inferq_shared.store.schema import batches, file_chunks, files, now
 
 File = Row[*tuple[Any, ...]]
 CHUNK_BYTES = 2**20

@@ -1,6 +1,6 @@
 """Reading jobs, and every change of a job's status."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -19,13 +19,22 @@ from sqlalchemy import (
     update,
 )
 
-from inferq_shared.broker import model_queue
 from inferq_shared.errors import InferqError, key_conflict, not_found
-from inferq_shared.jobs import ENDED_BATCH_STATUSES, UNFINISHED, Job, Json, Outcome, Status
+from inferq_shared.protocol.jobs import (
+    BATCH_PRIORITY,
+    ENDED_BATCH_STATUSES,
+    UNFINISHED,
+    Job,
+    Json,
+    Kind,
+    Outcome,
+    Status,
+)
+from inferq_shared.protocol.queues import model_queue
 from inferq_shared.store import outputs, webhooks
+from inferq_shared.store.counters import Increments
 from inferq_shared.store.paging import Page, read_page
-from inferq_shared.store.tables import batches, event_logs, images, jobs, now, requests
-from inferq_shared.store.tallies import Tally
+from inferq_shared.store.schema import batches, event_logs, images, jobs, now, requests
 
 # A job fails once this many workers have died while it ran alone.
 MAX_CRASHES = 3
@@ -37,7 +46,7 @@ _BRIEF_COLUMNS = [null() if column is jobs.c.result else column for column in _J
 _REQUEUED = {
     "status": "queued",
     "lease_expires_at": None,
-    "on_trial": False,
+    "running_alone": False,
     "queue": case((jobs.c.batch_id.is_(None), jobs.c.queue)),
 }
 
@@ -63,6 +72,18 @@ _FINISH = _UPDATE_IF_HELD.values(finished_at=now(), lease_expires_at=None)
 class Idempotency:
     key: str
     fingerprint: str
+
+
+@dataclass(frozen=True)
+class Line:
+    """A line of a batch: a request to run, or the reason that it cannot."""
+
+    custom_id: str
+    rank: int
+    kind: Kind
+    model: str = ""
+    request: Json | None = None
+    error: Json | None = None
 
 
 def get(connection: Connection, job_id: str, owner: str | None) -> Job:
@@ -139,6 +160,32 @@ def submit(connection: Connection, values: Json, request: Json, idempotency: Ide
     return Job(*row), True
 
 
+def submit_lines(
+    connection: Connection, lines: Mapping[str, Line], batch_id: str, owner: str, created_at: float
+) -> None:
+    """Store a batch's lines, by job id. Those that were refused end at once, and count as failed jobs do."""
+    new = insert(jobs).values(priority=BATCH_PRIORITY, batch_id=batch_id, owner=owner, created_at=created_at)
+
+    def rows(refused: bool) -> list[Json]:
+        return [
+            {"id": job_id, **{name: getattr(line, name) for name in ("custom_id", "rank", "kind", "model", "error")}}
+            for job_id, line in lines.items()
+            if bool(line.error) == refused
+        ]
+
+    if queued := rows(refused=False):
+        connection.execute(new.values(status="queued"), queued)
+        connection.execute(
+            insert(requests), [{"job_id": row["id"], "body": lines[row["id"]].request} for row in queued]
+        )
+    if failed := rows(refused=True):
+        connection.execute(new.values(status="failed", finished_at=now()), failed)
+        increments = Increments()
+        for row in failed:
+            increments.add_ending(row["model"], batch_id, "failed", row["error"])
+        increments.save(connection)
+
+
 def claim(connection: Connection, job_ids: Sequence[str], lease_s: float) -> list[tuple[Job, Json] | None]:
     """Start an attempt at each job that is still queued. Returns, for each id, the job and its request, or None."""
     claimed = {row.id: Job(*row) for row in connection.execute(_CLAIM, {"job_ids": job_ids, "lease_s": lease_s})}
@@ -153,13 +200,13 @@ def renew(connection: Connection, attempts: Collection[tuple[str, int]], lease_s
     return {(row.id, row.attempts) for row in connection.execute(renewal.returning(jobs.c.id, jobs.c.attempts))}
 
 
-def put_on_trial(connection: Connection, job: Job) -> None:
-    connection.execute(_UPDATE_IF_HELD.values(on_trial=True), {"job_id": job.id, "attempt": job.attempts})
+def mark_running_alone(connection: Connection, job: Job) -> None:
+    connection.execute(_UPDATE_IF_HELD.values(running_alone=True), {"job_id": job.id, "attempt": job.attempts})
 
 
 def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[bool]:
     """Record the outcomes of attempts that still hold their job, and refuse the rest. Returns whether each ended."""
-    ended, tally = [False] * len(outcomes), Tally()
+    ended, increments = [False] * len(outcomes), Increments()
     for index, outcome in enumerate(outcomes):
         job, result = outcome.job, outcome.result
         fence = {"job_id": job.id, "attempt": job.attempts}
@@ -171,9 +218,9 @@ def finish(connection: Connection, outcomes: Sequence[Outcome]) -> list[bool]:
         if connection.execute(_FINISH, {**fence, **values, "status": status}).rowcount:
             ended[index] = True
             outputs.save(connection, outcome)
-            webhooks.owe(connection, job.webhook_url, job.owner, f"job.{status}", job.id)
-            tally.add_outcome(outcome)
-    tally.save(connection)
+            webhooks.enqueue(connection, job.webhook_url, job.owner, f"job.{status}", job.id)
+            increments.add_outcome(outcome)
+    increments.save(connection)
     return ended
 
 
@@ -201,7 +248,7 @@ def extend_expired(connection: Connection, seconds: float) -> None:
 def requeue_expired(connection: Connection) -> list[tuple[str, str | None]]:
     """Take jobs back from silent workers. Returns the id and queue of those that will run again."""
     error = InferqError(f"The worker died or hung {MAX_CRASHES} times while it ran only this job.", "worker_lost")
-    crashes = jobs.c.crashes + case((jobs.c.on_trial, 1), else_=0)
+    crashes = jobs.c.crashes + case((jobs.c.running_alone, 1), else_=0)
     _end(connection, _lease_expired() & (crashes >= MAX_CRASHES), "failed", error)
     requeue = (
         update(jobs)
@@ -236,12 +283,13 @@ def _end(
     connection: Connection, which: ColumnElement[bool], status: Status, error: InferqError | None = None
 ) -> list[str]:
     """End unfinished jobs from outside their worker."""
-    values = {"status": status, "error": error and error.to_json(), "finished_at": now(), "lease_expires_at": None}
+    error_json = error.to_json() if error else None
+    values = {"status": status, "error": error_json, "finished_at": now(), "lease_expires_at": None}
     ending = update(jobs).where(which, jobs.c.finished_at.is_(None)).values(values)
     rows = connection.execute(ending.returning(*jobs.c["id", "model", "batch_id", "owner", "webhook_url"])).all()
-    tally = Tally()
+    increments = Increments()
     for row in rows:
-        tally.add(row.model, row.batch_id, {status: 1, **({f"error:{error.code}": 1} if error else {})})
-        webhooks.owe(connection, row.webhook_url, row.owner, f"job.{status}", row.id)
-    tally.save(connection)
+        increments.add_ending(row.model, row.batch_id, status, error_json)
+        webhooks.enqueue(connection, row.webhook_url, row.owner, f"job.{status}", row.id)
+    increments.save(connection)
     return [row.id for row in rows]

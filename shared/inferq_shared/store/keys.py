@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Row, insert, select, update
 
 from inferq_shared.errors import InferqError, not_found
 from inferq_shared.ids import new_id
-from inferq_shared.store.tables import api_keys, now
+from inferq_shared.store.schema import api_keys, now
 
 
 def digest(key: bytes) -> str:

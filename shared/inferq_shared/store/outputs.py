@@ -3,9 +3,9 @@
 from sqlalchemy import Connection, insert, select
 
 from inferq_shared.errors import not_found
-from inferq_shared.events import public
-from inferq_shared.jobs import Json, Outcome
-from inferq_shared.store.tables import event_logs, images
+from inferq_shared.protocol.jobs import Json, Outcome
+from inferq_shared.redis.events import public
+from inferq_shared.store.schema import event_logs, images
 
 _INSERT_EVENTS = insert(event_logs)
 

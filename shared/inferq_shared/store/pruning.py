@@ -3,11 +3,11 @@
 from sqlalchemy import Connection, or_, select, update
 
 from inferq_shared.ids import first_id_at
-from inferq_shared.jobs import ENDED_BATCH_STATUSES
+from inferq_shared.protocol.jobs import ENDED_BATCH_STATUSES
 from inferq_shared.store import batches as batch_store
 from inferq_shared.store import files as file_store
 from inferq_shared.store import jobs as job_store
-from inferq_shared.store.tables import batches, files, jobs, now
+from inferq_shared.store.schema import batches, files, jobs, now
 
 _JOBS_A_WRITE = 1000
 

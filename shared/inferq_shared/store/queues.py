@@ -5,9 +5,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, func, select, update
 
-from inferq_shared.broker import model_queue
-from inferq_shared.jobs import UNFINISHED
-from inferq_shared.store.tables import batches, jobs, now
+from inferq_shared.protocol.jobs import UNFINISHED
+from inferq_shared.protocol.queues import model_queue
+from inferq_shared.store.schema import batches, jobs, now
 
 _COUNT_LINES = select(func.count()).where(jobs.c.status.in_(UNFINISHED), jobs.c.queue == bindparam("queue"))
 _HELD_BACK = (jobs.c.status == "queued") & jobs.c.queue.is_(None) & (jobs.c.model == bindparam("model"))

@@ -1,4 +1,4 @@
-"""Webhooks that are owed. One is added in the transaction that ends its job or batch, and removed once delivered."""
+"""Pending webhooks. One is added in the transaction that ends its job or batch, and removed once delivered."""
 
 import base64
 import secrets
@@ -8,12 +8,12 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from inferq_shared.ids import new_id
-from inferq_shared.store.tables import now, webhook_secrets, webhooks
+from inferq_shared.store.schema import now, webhook_secrets, webhooks
 
 Webhook = Row[*tuple[Any, ...]]
 
 
-def owe(connection: Connection, url: str | None, owner: str, event: str, subject_id: str) -> None:
+def enqueue(connection: Connection, url: str | None, owner: str, event: str, subject_id: str) -> None:
     if url:
         values = {"id": new_id("evt_"), "url": url, "owner": owner, "event": event, "subject_id": subject_id}
         connection.execute(insert(webhooks), values)

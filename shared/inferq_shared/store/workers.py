@@ -1,38 +1,53 @@
-"""Workers announce themselves here. One that stops doing so is no longer alive."""
+"""The workers of the whole fleet."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, TypedDict
 
-from sqlalchemy import Connection, Select, delete, insert, select, update
+from sqlalchemy import Connection, Select, select
 
-from inferq_shared.jobs import Json
-from inferq_shared.store.tables import now, workers
+from inferq_shared.protocol.jobs import Kind
+from inferq_shared.store import presence
+from inferq_shared.store.schema import workers
 
-_ALIVE = (workers.c.expires_at > now()) & (workers.c.state != "stopped")
-_ALL: Select[*tuple[Any, ...]] = select(
-    *workers.c["id", "model", "state", "capacity", "details"], _ALIVE, now() - workers.c.expires_at
-).order_by(workers.c.id)
+WorkerState = Literal["loading", "ready", "draining", "failed", "stopped"]
+_ANNOUNCED = ("id", "model", "state", "capacity", "details")
+_ALL: Select[*tuple[Any, ...]] = select(*workers.c[_ANNOUNCED], presence.is_alive(workers)).order_by(workers.c.id)
+
+
+class WorkerDetails(TypedDict, total=False):
+    """What /v1/workers shows. A worker adds to it as it loads."""
+
+    host: str
+    pid: int
+    device: str | None
+    cpus: list[int] | None
+    threads: int
+    kinds: list[Kind]
+    jobs: int
+    memory_bytes: int
+    vram_bytes: int
+    # Why the model could not be loaded.
+    error: str | None
 
 
 @dataclass
 class Worker:
     id: str
     model: str
-    state: str
+    state: WorkerState
     capacity: int
-    details: Json
+    details: WorkerDetails
     alive: bool = True
-    # How long ago its last announcement ran out.
-    silent_s: float = 0
 
 
 def announce(connection: Connection, worker: Worker, lease_s: float) -> None:
-    values = {"state": worker.state, "details": worker.details, "expires_at": now() + lease_s}
-    if not connection.execute(update(workers).where(workers.c.id == worker.id).values(values)).rowcount:
-        # A model's dead workers stay until the next one comes, so that the model is known while it is away.
-        connection.execute(delete(workers).where(workers.c.model == worker.model, ~_ALIVE))
-        connection.execute(insert(workers).values(id=worker.id, model=worker.model, capacity=worker.capacity, **values))
+    presence.announce(connection, workers, {name: getattr(worker, name) for name in _ANNOUNCED}, lease_s)
 
 
 def known(connection: Connection) -> list[Worker]:
     return [Worker(*row) for row in connection.execute(_ALL)]
+
+
+def mark_stopped(connection: Connection, worker_ids: Collection[str]) -> None:
+    presence.mark_stopped(connection, workers, worker_ids)

@@ -3,9 +3,9 @@
 import secrets
 
 from inferq_shared.errors import InferqError
-from inferq_shared.image_request import ImageRequest
-from inferq_shared.jobs import Json
-from inferq_shared.requests import parse_request
+from inferq_shared.protocol.image.request import ImageRequest
+from inferq_shared.protocol.jobs import Json
+from inferq_shared.protocol.kinds import IMAGE
 from inferq_worker.image.model import Drawing, ImageModel
 
 # Attention's memory grows with the square of the area.
@@ -67,7 +67,7 @@ class Planner:
 
 
 def _given(body: Json) -> Json:
-    return parse_request("image", body).model_dump(exclude_unset=True)
+    return IMAGE.parse(body).model_dump(exclude_unset=True)
 
 
 def _refusal(param: str, reason: str) -> InferqError:

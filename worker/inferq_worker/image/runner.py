@@ -3,34 +3,28 @@
 import logging
 import time
 from base64 import b64encode
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
 from queue import PriorityQueue
 from typing import NamedTuple
 
 from inferq_shared.errors import InferqError
-from inferq_shared.events import News
-from inferq_shared.jobs import Job, Json
-from inferq_shared.requests import Kind
+from inferq_shared.protocol.jobs import Job, Json
+from inferq_shared.protocol.kinds import IMAGE
+from inferq_shared.redis.events import EventBatch
 from inferq_shared.settings import ModelSettings
-from inferq_worker.attempt import Attempt
-from inferq_worker.cores import Cores
 from inferq_worker.image.model import Drawing, ImageModel, Progress
 from inferq_worker.image.planner import Planner
-from inferq_worker.watchdog import Watchdog
+from inferq_worker.jobs.attempt import Attempt
+from inferq_worker.jobs.runner import RunContext, Runner
 
 log = logging.getLogger(__name__)
 
 
-class _Work(NamedTuple):
+class PreparedImage(NamedTuple):
     drawing: Drawing
-    # An image is never reused, and is drawn from the start by each attempt.
-    key: None = None
-    fingerprint: None = None
-
-    def resume(self, deltas: list[Json]) -> None:
-        raise ValueError("Work without a fingerprint inherits no events.")
+    # An image is never reused.
+    answer_key: None = None
 
 
 @dataclass(order=True)
@@ -40,40 +34,41 @@ class _Waiting:
     drawing: Drawing = field(compare=False)
 
 
-class ImageRunner:
-    def __init__(self, model: ImageModel, settings: ModelSettings, publish: Callable[[News], None]) -> None:
-        self.kinds: list[Kind] = ["image"]
+class ImageRunner(Runner[PreparedImage]):
+    def __init__(self, model: ImageModel, settings: ModelSettings) -> None:
+        self.kinds = [IMAGE.name]
+        self.device = model.device
         self._model = model
-        self._publish = publish
         self._planner = Planner(model, settings.defaults)
         self._waiting: PriorityQueue[_Waiting] = PriorityQueue()
 
-    def prepare(self, job: Job, body: Json) -> _Work:
-        return _Work(self._planner.plan(body))
+    def prepare(self, job: Job, body: Json) -> PreparedImage:
+        return PreparedImage(self._planner.plan(body))
 
-    def submit(self, prepared: dict[Attempt, _Work]) -> None:
-        for attempt, work in prepared.items():
-            self._waiting.put(_Waiting((attempt.job.priority, attempt.job.id), attempt, work.drawing))
+    def submit(self, prepared: dict[Attempt, PreparedImage]) -> None:
+        for attempt, image in prepared.items():
+            self._waiting.put(_Waiting((attempt.job.priority, attempt.job.id), attempt, image.drawing))
 
-    def run_forever(self, cores: Cores, watchdog: Watchdog) -> None:
+    def run_forever(self, context: RunContext) -> None:
+        cores, watchdog = context.cores, context.watchdog
         while True:
-            cores.rest()
+            cores.mark_idle()
             waiting = self._waiting.get()
-            cores.work()
+            cores.mark_busy()
             # A model that was lost while idle is not this job's failure, and its loading is not this job's time.
             self._model.revive()
             if not waiting.attempt.outcome.done():
                 try:
-                    self._draw(waiting.attempt, waiting.drawing, watchdog)
+                    self._draw(waiting.attempt, waiting.drawing, context)
                 except InferqError as error:
                     # The message may quote the library, and the library may quote the prompt.
                     log.warning("The engine failed on %s. The job's error says why.", waiting.attempt.job.id)
                     waiting.attempt.fail(error)
-                watchdog.rest()
+                watchdog.disarm()
                 self._model.revive()
 
-    def _draw(self, attempt: Attempt, drawing: Drawing, watchdog: Watchdog) -> None:
-        started_at = time.monotonic()
+    def _draw(self, attempt: Attempt, drawing: Drawing, context: RunContext) -> None:
+        started_at, watchdog = time.monotonic(), context.watchdog
         watchdog.note_progress()
         with closing(self._model.draw(drawing)) as reports:
             for report in reports:
@@ -82,7 +77,7 @@ class ImageRunner:
                 if isinstance(report, list):
                     _succeed(attempt, drawing, report)
                 elif isinstance(report, Progress) and not attempt.job.batch_id:
-                    self._publish(News([attempt.record(asdict(report))]))
+                    context.publish(EventBatch([attempt.record(asdict(report))]))
                 attempt.fail_if_overdue(time.monotonic() - started_at)
                 if attempt.outcome.done():
                     return

@@ -7,24 +7,26 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from importlib.metadata import version
 
-from inferq_shared import results
-from inferq_shared.constraints import content_rule
 from inferq_shared.errors import InferqError
-from inferq_shared.events import TOKENS_FIELD
-from inferq_shared.jobs import Job, Json
 from inferq_shared.outbound import Network
-from inferq_shared.requests import ChatRequest, CompletionRequest, TextRequest, parse_request
+from inferq_shared.protocol.jobs import Job, Json
+from inferq_shared.protocol.kinds import CHAT, KINDS, text_kind
+from inferq_shared.protocol.text import results
+from inferq_shared.protocol.text.constraints import content_rule
+from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, TextRequest
+from inferq_shared.protocol.usage import Usage
+from inferq_shared.redis.events import TOKENS_FIELD
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.base import TextModel
-from inferq_worker.text import reasoning
-from inferq_worker.text.grammar import Grammars, Thinking, marker_tokens, to_lark
-from inferq_worker.text.output import Output
-from inferq_worker.text.prompt import Prompt, PromptFormat
-from inferq_worker.text.sequence import Sequence
-from inferq_worker.text.stops import Stops
-from inferq_worker.text.template import ChatTemplate
-from inferq_worker.text.tool_calls import ToolCalls
-from inferq_worker.text.tool_formats import HERMES, TOOL_MARKERS
+from inferq_worker.text.decoding.grammar import Grammars, Thinking, marker_tokens, to_lark
+from inferq_worker.text.decoding.sequence import Sequence
+from inferq_worker.text.model import TextModel
+from inferq_worker.text.output import reasoning
+from inferq_worker.text.output.parser import Output
+from inferq_worker.text.output.stops import Stops
+from inferq_worker.text.output.tool_calls import ToolCalls
+from inferq_worker.text.output.tool_formats import HERMES, TOOL_MARKERS
+from inferq_worker.text.prompts.prompt import Prompt, PromptFormat
+from inferq_worker.text.prompts.template import ChatTemplate
 
 # The prompt's tokens stand for the first three, and the rest cannot change an answer.
 _NOT_IN_KEY = {"messages", "prompt", "model", "stream", "stream_options", "cache"}
@@ -43,7 +45,7 @@ class Answers:
     _reported: dict[int, int] = field(default_factory=dict)
 
     @property
-    def key(self) -> str | None:
+    def answer_key(self) -> str | None:
         return self.fingerprint if self.reusable else None
 
     @property
@@ -65,26 +67,33 @@ class Answers:
         for delta in deltas:
             sequence = self.sequences[delta.get("index", 0)]
             self._choices[sequence.index].add(delta)
-            sequence.impose(delta.get(TOKENS_FIELD, ()))
+            sequence.force(delta.get(TOKENS_FIELD, ()))
             sequence.deltas.clear()
             self._reported[sequence.index] = len(sequence.tokens)
 
-    def result(self) -> Json:
+    @property
+    def usage(self) -> Usage:
         firsts = self.sequences[:: self.n]
-        usage = results.usage(
-            prompt_tokens=sum(sequence.prompt_tokens for sequence in firsts),
+        return Usage(
+            input_tokens=sum(sequence.prompt_tokens for sequence in firsts),
             cached_tokens=sum(sequence.cached_tokens for sequence in firsts),
-            completion_tokens=sum(len(sequence.tokens) - sequence.prompt_tokens for sequence in self.sequences),
+            output_tokens=sum(len(sequence.tokens) - sequence.prompt_tokens for sequence in self.sequences),
             reasoning_tokens=sum(sequence.reasoning_tokens for sequence in self.sequences),
         )
-        choices = [self._choices[s.index].to_json(self.job, s.index, s.finish_reason) for s in self.sequences]
-        return {**results.envelope(self.job), "choices": choices, "usage": usage}
+
+    def result(self) -> Json:
+        kind, choices = text_kind(self.job.kind), []
+        for sequence in self.sequences:
+            choice = self._choices[sequence.index]
+            facts = {"index": sequence.index, "logprobs": choice.logprobs, "finish_reason": sequence.finish_reason}
+            choices.append(facts | kind.choice_fields(choice))
+        return {**kind.envelope(self.job), "choices": choices, "usage": self.usage.to_completion_json()}
 
 
 class Planner:
     """Any thread may call it."""
 
-    def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: list[Network]) -> None:
+    def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: Collection[Network]) -> None:
         self._model = model
         self._format = PromptFormat(model, settings, allowed_networks)
         self._grammars = Grammars(model.vocabulary)
@@ -95,10 +104,9 @@ class Planner:
         self._tool_controls = set(marker_tokens(model.vocabulary, TOOL_MARKERS).values())
         try:
             example = {"messages": [{"role": "user", "content": ""}], **model.defaults, **settings.defaults}
-            defaults = parse_request("chat", example)
+            defaults = CHAT.parse(example)
         except InferqError as error:
             raise InferqError(f"Bad setting defaults.{error}") from None
-        assert isinstance(defaults, ChatRequest)
         self._defaults = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"stop"}}
         # Completions give this field another meaning.
         if self._defaults.keys() & {"logprobs", "top_logprobs"}:
@@ -110,7 +118,7 @@ class Planner:
         self._identity = repr((version("inferq"), model.weights_id, model.engine.context_tokens, numerics, parsing))
 
     def plan(self, job: Job, body: Json) -> Answers:
-        request = parse_request(job.kind, body)
+        request = KINDS[job.kind].parse(body)
         unset = type(request).model_fields.keys() - request.model_fields_set
         request = request.model_copy(update={name: value for name, value in self._defaults.items() if name in unset})
         assert isinstance(request, ChatRequest | CompletionRequest)
@@ -131,9 +139,9 @@ class Planner:
         lark = to_lark(request, self._tool_format, thinking, padded=bool(chat) and vocabulary.pads_first_word)
         ends_at_turn = chat and self._turn_stops and not (chat.must_call or content_rule(chat))
         names = [function.name for function in chat.callable_functions] if chat else []
-        spoken: Collection[int] = vocabulary.controls
+        visible: Collection[int] = vocabulary.controls
         if request.skip_special_tokens:
-            spoken = (self._think_controls if chat or lark else set()) | (
+            visible = (self._think_controls if chat or lark else set()) | (
                 self._tool_controls if names or lark else set()
             )
         for index in range(place * request.n, (place + 1) * request.n):
@@ -154,7 +162,7 @@ class Planner:
                 tiles=prompt.tiles,
                 output=output,
                 grammar=self._grammars.start(lark, job.owner) if lark else None,
-                spoken_controls=spoken,
+                visible_controls=visible,
             )
 
     def _thinking(self, prompt: Prompt) -> Thinking:

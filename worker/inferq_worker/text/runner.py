@@ -1,32 +1,25 @@
 """The engine's thread. Other threads hand it attempts; it steps the scheduler and settles them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from queue import SimpleQueue
 
-from inferq_shared.events import Fragment, News
-from inferq_shared.jobs import Job, Json
 from inferq_shared.outbound import Network
-from inferq_shared.requests import Kind
+from inferq_shared.protocol.jobs import Job, Json
+from inferq_shared.protocol.text.kinds import text_kinds
+from inferq_shared.redis.events import EventBatch, Fragment
 from inferq_shared.settings import ModelSettings
-from inferq_worker.attempt import Attempt
-from inferq_worker.cores import Cores
-from inferq_worker.engines.base import TextModel
+from inferq_worker.jobs.attempt import Attempt
+from inferq_worker.jobs.runner import RunContext, Runner
 from inferq_worker.text.answers import Answers, Planner
-from inferq_worker.text.scheduler import Scheduler
-from inferq_worker.text.sequence import Sequence
-from inferq_worker.watchdog import Watchdog
+from inferq_worker.text.decoding.scheduler import Scheduler
+from inferq_worker.text.decoding.sequence import Sequence
+from inferq_worker.text.model import TextModel
 
 
-class TextRunner:
-    def __init__(
-        self,
-        model: TextModel,
-        settings: ModelSettings,
-        publish: Callable[[News], None],
-        allowed_networks: list[Network],
-    ) -> None:
-        self.kinds: list[Kind] = ["chat", "completion", "vision"] if model.vision else ["chat", "completion"]
-        self._publish = publish
+class TextRunner(Runner[Answers]):
+    def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: Collection[Network]) -> None:
+        self.kinds = text_kinds(vision=model.vision is not None)
+        self.device, self.set_threads, self.vram_bytes = model.device, model.set_threads, model.vram_bytes
         self._planner = Planner(model, settings, allowed_networks)
         self._scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens, model.max_drafting_jobs)
         self._inbox: SimpleQueue[dict[Attempt, Answers]] = SimpleQueue()
@@ -39,12 +32,13 @@ class TextRunner:
     def submit(self, prepared: dict[Attempt, Answers]) -> None:
         self._inbox.put(prepared)
 
-    def run_forever(self, cores: Cores, watchdog: Watchdog) -> None:
+    def run_forever(self, context: RunContext) -> None:
+        cores, watchdog = context.cores, context.watchdog
         while True:
             while not self._inbox.empty() or not self._scheduler.busy:
                 if self._inbox.empty():
-                    cores.rest()
-                    watchdog.rest()
+                    cores.mark_idle()
+                    watchdog.disarm()
                 for attempt, answers in self._inbox.get().items():
                     self._add(attempt, answers)
             watchdog.note_progress()
@@ -52,8 +46,8 @@ class TextRunner:
                 attempt.fail_if_overdue(answers.running_s)
                 if attempt.outcome.done():
                     self._drop(attempt)
-            cores.work()
-            self._report(self._scheduler.step())
+            cores.mark_busy()
+            self._report(self._scheduler.step(), context.publish)
 
     def _add(self, attempt: Attempt, answers: Answers) -> None:
         self._answers[attempt] = answers
@@ -61,10 +55,10 @@ class TextRunner:
             self._attempts[sequence] = attempt
             if not sequence.ended:
                 self._scheduler.add(sequence)
-        # An earlier attempt may have said it all.
+        # An earlier attempt may have sent the whole answer.
         self._settle_if_over(attempt)
 
-    def _report(self, changed: list[Sequence]) -> None:
+    def _report(self, changed: list[Sequence], publish: Callable[[EventBatch], None]) -> None:
         fragments: list[Fragment] = []
         for sequence in changed:
             attempt = self._attempts[sequence]
@@ -72,7 +66,7 @@ class TextRunner:
             # Batch lines publish no tokens: a subscriber gets their text when they end.
             if not attempt.job.batch_id and not attempt.outcome.done():
                 fragments += map(attempt.record, deltas)
-        self._publish(News(fragments))
+        publish(EventBatch(fragments))
         for attempt in dict.fromkeys(self._attempts[sequence] for sequence in changed if sequence.ended):
             self._settle_if_over(attempt)
 
@@ -82,7 +76,7 @@ class TextRunner:
             attempt.fail(error)
         elif all(sequence.ended for sequence in answers.sequences):
             result, seconds = answers.result(), answers.running_s
-            attempt.succeed(result, round(result["usage"]["completion_tokens"] / seconds, 1) if seconds else None)
+            attempt.succeed(result, round(answers.usage.output_tokens / seconds, 1) if seconds else None)
         if attempt.outcome.done():
             self._drop(attempt)
 

@@ -8,7 +8,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from inferq_worker.engines.hf.blocks import Blocks
-from inferq_worker.engines.hf.plan import Span, plan_work
+from inferq_worker.engines.hf.plan import Span, plan_attention
 from inferq_worker.engines.kernels import attention as kernel
 
 IMPLEMENTATION = "inferq_packed"
@@ -76,7 +76,7 @@ class Step:
         compiled = runs_compiled(query, width)
         if (key := (heads, key_heads, window, compiled)) not in self._plans:
             self._plans[key] = (
-                plan_work(self._spans, heads // key_heads, window)
+                plan_attention(self._spans, heads // key_heads, window)
                 if compiled
                 else Blocks(self._spans, query, key_heads, window)
             )

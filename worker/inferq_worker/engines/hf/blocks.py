@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from inferq_worker.engines.cells import Indices
+from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.hf.plan import Part, Span, own_parts
 
-# Costs, in units of one query meeting one key.
+# Costs, in units of one query's score for one key.
 _CALL_COST = 4000
 _KEY_READ_COST = 8
 # Bounds a block's copy of the keys and values, and its mask.

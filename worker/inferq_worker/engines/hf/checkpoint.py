@@ -1,35 +1,34 @@
 """Reads a transformers checkpoint in the number type that suits the device."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
-from transformers.utils.hub import cached_file
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.linear import HalfEmbedding, pack_linears
-from inferq_worker.engines.weights import identify
-from inferq_worker.hardware import missing_gpu
+from inferq_worker.engines.common.linear import HalfEmbedding, pack_linears
+from inferq_worker.engines.common.torch_devices import default_device, existing_device
+from inferq_worker.engines.weights import find_weights
+from inferq_worker.engines.weights.files import identify
 
 
 class Checkpoint:
     def __init__(self, settings: ModelSettings) -> None:
         self._settings = settings
-        self.source = str(Path(settings.source).expanduser())
         self.options = {"trust_remote_code": settings.trust_remote_code}
-        self.device = torch.device(settings.device_of() or ("cuda:0" if torch.cuda.is_available() else "cpu"))
-        if self.device.type == "cuda" and (self.device.index or 0) >= torch.cuda.device_count():
-            raise missing_gpu(self.device, torch.cuda.device_count())
+        self.device = existing_device(settings.device_of() or default_device())
         if settings.load_in_4bit and self.device.type != "cuda":
             raise InferqError("load_in_4bit needs a CUDA device. On a CPU, use a quantised GGUF.")
-        if settings.int8 and not (self.packs and torch.cpu._is_vnni_supported()):
+        if settings.int8 and not self.packs:
+            raise InferqError("int8 needs a CPU, and dtype left unset.")
+        if settings.int8 and not torch.cpu._is_vnni_supported():
             # On other processors torch multiplies 8-bit matrices in a plain loop.
-            raise InferqError("int8 needs the default dtype, on a CPU with AVX-512 VNNI. Else use a Q8_0 GGUF.")
-        self._config = AutoConfig.from_pretrained(self.source, **self.options)
-        self.sees = hasattr(self._config, "vision_config")
+            raise InferqError("int8 needs a processor with AVX-512 VNNI. On this one, use a Q8_0 GGUF.")
+        self.folder = find_weights(settings)["model"]
+        self._config = AutoConfig.from_pretrained(self.folder, **self.options)
+        self.has_vision = hasattr(self._config, "vision_config")
 
     @property
     def packs(self) -> bool:
@@ -38,8 +37,7 @@ class Checkpoint:
 
     @property
     def weights_id(self) -> str:
-        folder = Path(str(cached_file(self.source, "config.json"))).parent
-        return identify(path for path in folder.iterdir() if path.is_file())
+        return identify(path for path in self.folder.iterdir() if path.is_file())
 
     def read(self, *, pack: bool) -> Any:
         model = self._from_pretrained("auto" if pack else self._settings.dtype or self._default_dtype())
@@ -63,8 +61,8 @@ class Checkpoint:
         if self._settings.load_in_4bit:
             four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
             options |= {"quantization_config": four_bits, "device_map": {"": str(self.device)}}
-        auto: Any = AutoModelForImageTextToText if self.sees else AutoModelForCausalLM
-        model, report = auto.from_pretrained(self.source, **options)
+        auto: Any = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
+        model, report = auto.from_pretrained(self.folder, **options)
         if missing := sorted(report["missing_keys"]):
             # transformers would fill them with random numbers.
             raise InferqError(

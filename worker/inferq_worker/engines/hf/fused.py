@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _CHECKED_TOKENS = 16
 
 
-class _Unlike(Exception):
+class _NotFusable(Exception):
     """The layer is of another design."""
 
 
@@ -47,7 +47,7 @@ class FusedLayer(nn.Module):
             or mlp.joined.widths[0] % LANES
             or mlp.joined.widths[0] != mlp.joined.widths[1]
         ):
-            raise _Unlike
+            raise _NotFusable
 
     def forward(
         self, hidden: Tensor, *_: Any, position_embeddings: tuple[Tensor, Tensor], packed_step: Step, **__: Any
@@ -55,10 +55,10 @@ class FusedLayer(nn.Module):
         attention, mlp, step = self.stock.self_attn, self.stock.mlp, packed_step
         cos, sin = (angles.contiguous().numpy() for angles in position_embeddings)
         if cos.shape != (1, hidden.shape[1], self._size):
-            raise _Unlike
+            raise _NotFusable
         heads = attention.joined.product(self._normalize(hidden[0], 0)).numpy().reshape(hidden.shape[1], -1, self._size)
         memory = step.next_memory(self._key_heads, 2 * self._size, hidden)
-        queries = rows.rotate_and_keep(
+        queries = rows.rotate_and_cache(
             heads, cos, sin, self._head_norms, self._epsilon, memory.numpy(), step.new_cells.numpy()
         )
         attended = step.attend(torch.from_numpy(queries), memory, self._scale, step.windows[self._index]).flatten(1)
@@ -83,7 +83,7 @@ def fuse_layers(model: Any, context_tokens: int) -> None:
         expected = _logits(model, context_tokens)
         decoder.layers = fused
         if not (_logits(model, context_tokens) - expected).norm() < 1e-4 * expected.norm():
-            raise _Unlike
+            raise _NotFusable
     except Exception as error:
         log.debug("The layers are not fused: %r", error)
         decoder.layers = stock

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from inferq_worker.engines.base import Engine, Feed, Vocabulary
+from inferq_worker.engines.common.linear import HalfWeightLinear
 from inferq_worker.engines.kernels.quantize import quantize, rescale
 from inferq_worker.engines.kernels.vectors import LANES
-from inferq_worker.engines.linear import HalfWeightLinear
 
 # It only has to show which inputs of each layer run large, and that depends little on the text.
 _SAMPLE = """The river rises in the hills and runs to the sea. On its way it passes three towns, a mill and a castle.
@@ -22,7 +22,7 @@ Thanks for your letter! I'm sorry that we couldn't come, but we hope to see you 
 
 class Int8Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None, input_sizes: Tensor) -> None:
-        """An input that runs large is scaled down, and its weights up, until the two are alike."""
+        """SmoothQuant: an input channel with large values is scaled down, and its weights up, to the same size."""
         super().__init__()
         weight_sizes = weight.norm(dim=0)
         balance = (_floored(input_sizes) / _floored(weight_sizes)).sqrt()
@@ -38,7 +38,7 @@ class Int8Linear(nn.Module):
 
 
 def _floored(sizes: Tensor) -> Tensor:
-    """An input that the sample left quiet may not stay so."""
+    """An input that is small in the calibration text may be large in another."""
     return sizes.clamp(min=max(float(sizes.median()) / 2, 1e-12))
 
 

@@ -13,6 +13,8 @@ from transformers import AutoProcessor, AutoTokenizer
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import Engine, Feed, TextModel
+from inferq_worker.engines.common.sizing import fitted_context, kv_budget_bytes, wanted_context
+from inferq_worker.engines.common.torch_devices import free_vram_bytes
 from inferq_worker.engines.hf.attention import Unsupported
 from inferq_worker.engines.hf.checkpoint import Checkpoint
 from inferq_worker.engines.hf.fused import fuse_layers
@@ -21,9 +23,8 @@ from inferq_worker.engines.hf.packed import PackedEngine
 from inferq_worker.engines.hf.plain import PlainEngine
 from inferq_worker.engines.hf.vision import HfVision
 from inferq_worker.engines.hf.vocabulary import HfVocabulary
-from inferq_worker.engines.lengths import fitted_context, wanted_context
-from inferq_worker.hardware import Share
-from inferq_worker.vision.picture import Picture, Tile, flatten
+from inferq_worker.machine.placement import Share
+from inferq_worker.text.picture import Picture, Tile, flatten
 
 log = logging.getLogger(__name__)
 
@@ -34,8 +35,10 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     torch.set_num_threads(share.threads)
     checkpoint = Checkpoint(settings)
     model = checkpoint.read(pack=checkpoint.packs)
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint.source, **checkpoint.options)
-    processor = AutoProcessor.from_pretrained(checkpoint.source, **checkpoint.options) if checkpoint.sees else None
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, **checkpoint.options)
+    processor = (
+        AutoProcessor.from_pretrained(checkpoint.folder, **checkpoint.options) if checkpoint.has_vision else None
+    )
     declared = model.generation_config.eos_token_id
     end_tokens = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
     vision = HfVision(model, processor) if processor else None
@@ -115,7 +118,6 @@ def _sizes(model: Any, settings: ModelSettings, share: Share, bytes_per_token: i
         # Past this length such a model changes the rotation of every token in the pass, other jobs' too.
         trained = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
     context = wanted_context(settings, trained)
-    budget = torch.cuda.mem_get_info(model.device)[0] // 2 if model.device.type == "cuda" else share.cache_bytes
-    budget = settings.kv_cache_mb * 2**20 if settings.kv_cache_mb else budget
+    budget = kv_budget_bytes(settings, share, free_vram_bytes(model.device))
     capacity = min(budget // bytes_per_token, 2 * settings.slots * context)
     return capacity, fitted_context(settings, context, capacity)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from inferq_worker.engines.base import Feed, Logits, Rows
-from inferq_worker.engines.cells import Cells
+from inferq_worker.engines.common.cells import Cells
 from inferq_worker.engines.hf import tower
 from inferq_worker.engines.hf.attention import IMPLEMENTATION, KvMemory, Step, Unsupported
 from inferq_worker.engines.hf.plan import Span

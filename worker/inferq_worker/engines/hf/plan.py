@@ -1,6 +1,7 @@
-"""Plans one step's attention: which queries meet which cells. Every layer reuses the plan.
+"""Plans one step's attention: which queries attend to which cells. Every layer reuses the plan.
 
-Queries that share a prefix meet it together, once, and meet the rest of their cells apart. Each such meeting is a part.
+This is cascade attention: queries that share a prefix attend to it together, in one part, and to the rest of their
+cells in parts of their own.
 """
 
 from collections import defaultdict
@@ -8,13 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from inferq_worker.engines.cells import Indices
-from inferq_worker.engines.kernels.attention import LONE_KEYS, Work
+from inferq_worker.engines.common.cells import Indices
+from inferq_worker.engines.kernels.attention import ONE_ROW_KEYS, AttentionPlan
 from inferq_worker.engines.kernels.vectors import LANES
 
 # A shorter stretch of shared cells costs more to merge than it saves.
 _WORTH_SHARING_KEYS = 16
-# A long chunk is cut up, so that its early queries do not meet, and then mask, its late keys.
+# A long chunk is cut up, so that its early queries do not score, and then mask, its late keys.
 _MAX_CAUSAL_QUERIES = 128
 # Registers of queries that one thread takes past the same keys.
 _TASK_TILES = 6
@@ -35,13 +36,13 @@ class Part(NamedTuple):
     limits: Indices
 
 
-def plan_work(spans: list[Span], group: int, window: int | None) -> Work:
+def plan_attention(spans: list[Span], group: int, window: int | None) -> AttentionPlan:
     """`group` query heads share a key head."""
     shared, rests = _split_off_shared(spans) if not window and len(spans) > 1 else ([], spans)
-    return to_work(shared + own_parts(rests, window), group, window)
+    return plan_parts(shared + own_parts(rests, window), group, window)
 
 
-def to_work(every: list[Part], group: int, window: int | None) -> Work:
+def plan_parts(every: list[Part], group: int, window: int | None) -> AttentionPlan:
     # The largest first, so that the threads end together.
     parts = sorted((part for part in every if len(part.rows) > 1), key=lambda part: -len(part.rows) * len(part.cells))
     step, tasks, tasked = LANES * -(-_TASK_TILES // group), [], 0
@@ -52,20 +53,20 @@ def to_work(every: list[Part], group: int, window: int | None) -> Work:
     rows, cells, limits = map(np.concatenate, zip(*parts, strict=True))
     counts, lengths = np.array([(len(part.rows), len(part.cells)) for part in parts]).T
     offsets = (lengths.cumsum() - lengths).repeat(counts)
-    return Work(
+    return AttentionPlan(
         cells,
         rows,
         starts=offsets + np.maximum(limits - window, 0) if window else offsets,
         ends=offsets + limits,
         tasks=np.array(tasks, np.int64).reshape(-1, 2),
-        lone=np.arange(tasked, len(rows)),
+        one_row=np.arange(tasked, len(rows)),
         by_row=rows.argsort(kind="stable"),
         row_starts=np.concatenate([[0], np.bincount(rows).cumsum()]),
     )
 
 
 def _pieces(part: Part) -> list[Part]:
-    pieces = (part.cells[start : start + LONE_KEYS] for start in range(0, len(part.cells), LONE_KEYS))
+    pieces = (part.cells[start : start + ONE_ROW_KEYS] for start in range(0, len(part.cells), ONE_ROW_KEYS))
     return [Part(part.rows, cells, np.array([len(cells)])) for cells in pieces]
 
 

@@ -11,15 +11,15 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from inferq_worker.engines.hf.attention import runs_compiled
-from inferq_worker.engines.hf.plan import Part, to_work
-from inferq_worker.engines.kernels.attention import Work, attend
+from inferq_worker.engines.hf.plan import Part, plan_parts
+from inferq_worker.engines.kernels.attention import AttentionPlan, attend
 
 IMPLEMENTATION = "inferq_tower"
 
 
 @lru_cache(maxsize=4)
-def _work(patches: int, group: int) -> Work:
-    return to_work([Part(np.arange(patches), np.arange(patches), np.full(patches, patches))], group, None)
+def _plan(patches: int, group: int) -> AttentionPlan:
+    return plan_parts([Part(np.arange(patches), np.arange(patches), np.full(patches, patches))], group, None)
 
 
 def _attention(
@@ -27,13 +27,14 @@ def _attention(
 ) -> tuple[Tensor, None]:
     causal = options.get("is_causal", getattr(module, "is_causal", True))
     others = {name for name, option in options.items() if option is not None} - {"is_causal", "scaling", "dropout"}
-    size, work = query.shape[3], _work(query.shape[2], query.shape[1] // key.shape[1])
+    size = query.shape[3]
     plain = causal is False and attention_mask is None and not others and query.shape[2] == key.shape[2]
     if not plain or not runs_compiled(query, size + value.shape[3]):
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     scale = float(options.get("scaling") or size**-0.5)
+    plan = _plan(query.shape[2], query.shape[1] // key.shape[1])
     outputs = [
-        attend(q.contiguous().numpy(), torch.cat([k, v], dim=2).numpy(), scale, work)
+        attend(q.contiguous().numpy(), torch.cat([k, v], dim=2).numpy(), scale, plan)
         for q, k, v in zip(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), strict=True)
     ]
     return torch.from_numpy(np.stack(outputs)), None

@@ -11,8 +11,8 @@ from PIL import Image
 from torch import Tensor
 
 from inferq_shared.errors import InferqError, describe
-from inferq_worker.engines.tile_cache import new_tile_cache
-from inferq_worker.vision.picture import Picture, Tile
+from inferq_worker.engines.common.tile_cache import new_tile_cache
+from inferq_worker.text.picture import Picture, Tile
 
 _LOW_DETAIL_PIXELS = 512
 # What image processors call cutting a picture into tiles.
@@ -92,8 +92,13 @@ class HfVision:
 
 def _pieces(inputs: dict[str, Tensor]) -> list[dict[str, Tensor]]:
     """Tiles that come with nothing about their layout are encoded apart, so that a CPU's work stays in its cache."""
-    pixels = inputs["pixel_values"]
-    if not pixels.is_cpu or pixels.ndim != 5 or not inputs.keys() <= {"pixel_values", "pixel_attention_mask"}:
+    pixels = inputs.get("pixel_values")
+    if (
+        pixels is None
+        or not pixels.is_cpu
+        or pixels.ndim != 5
+        or not inputs.keys() <= {"pixel_values", "pixel_attention_mask"}
+    ):
         return [inputs]
     return [{name: tiles[:, n : n + 1] for name, tiles in inputs.items()} for n in range(pixels.shape[1])]
 

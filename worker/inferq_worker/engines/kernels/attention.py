@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from inferq_worker.engines.cells import Indices
+from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.kernels.compiler import inner, kernel, parallel
 from inferq_worker.engines.kernels.rows import rows_of, tasks_for
 from inferq_worker.engines.kernels.vectors import (
@@ -26,28 +26,28 @@ from inferq_worker.engines.kernels.vectors import (
 # Sums that a product keeps in registers.
 _SUMS = 8
 _BLOCK_KEYS = 32
-LONE_KEYS = 128
+ONE_ROW_KEYS = 128
 _PREFETCHED_CELLS = 4
 _MAX_WIDTH = 512
 # From one cell of a block to the next. A constant takes no register, and the odd line spreads cells over the cache.
 _STRIDE = _MAX_WIDTH + 16
-_START, _END, _BEST, _TOTAL, _TALLY = range(0, 5 * LANES, LANES)
+_START, _END, _MAXIMUM, _DENOMINATOR, _SOFTMAX_SIZE = range(0, 5 * LANES, LANES)
 _LOWEST = -1e30
 
 
-class Work(NamedTuple):
-    """A meeting is one row of queries with one stretch of `cells`. A row's result merges all of its meetings."""
+class AttentionPlan(NamedTuple):
+    """A partial is one row's attention over one range of `cells`. A row's result merges all of its partials."""
 
     cells: Indices
-    # For each meeting: its row, and where its stretch starts and ends. Neither end goes back within a task.
+    # For each partial: its row, and where its range starts and ends. Neither end goes back within a task.
     rows: Indices
     starts: Indices
     ends: Indices
-    # [tasks, 2]: ranges of meetings that read much the same cells.
+    # [tasks, 2]: ranges of partials that read much the same cells.
     tasks: Indices
-    # Meetings that are in no task. Each has at most LONE_KEYS cells.
-    lone: Indices
-    # Row r's meetings are by_row[row_starts[r] : row_starts[r + 1]].
+    # Partials that are in no task. Each has at most ONE_ROW_KEYS cells.
+    one_row: Indices
+    # Row r's partials are by_row[row_starts[r] : row_starts[r + 1]].
     by_row: Indices
     row_starts: Indices
 
@@ -58,17 +58,17 @@ def fits(size: int, width: int) -> bool:
 
 
 @kernel
-def attend(queries: Floats, memory: Floats, scale: float, work: Work) -> Floats:
+def attend(queries: Floats, memory: Floats, scale: float, plan: AttentionPlan) -> Floats:
     """Takes [rows, heads, size] and [cells, key heads, a key and then a value]. Returns [rows, heads, value size]."""
     rows, heads, size = queries.shape
     value_size = memory.shape[2] - size
-    # Each meeting's weighted sum of values, and last the sum of its weights and the power of 2 that both are short of.
-    sums = np.empty((len(work.rows), heads, value_size + LANES), np.float32)
-    arguments = queries, memory, np.float32(scale * np.log2(np.e)), work, sums
-    _meet(len(work.tasks) * memory.shape[1], arguments)
-    _meet_alone(len(work.lone), arguments)
+    # Each partial's online-softmax state: weighted values, then at the end the denominator and the running maximum.
+    sums = np.empty((len(plan.rows), heads, value_size + LANES), np.float32)
+    arguments = queries, memory, np.float32(scale * np.log2(np.e)), plan, sums
+    _attend_tiles(len(plan.tasks) * memory.shape[1], arguments)
+    _attend_one_row(len(plan.one_row), arguments)
     output = np.empty((rows, heads, value_size), np.float32)
-    _merge(tasks_for(rows), (sums, work.by_row, work.row_starts, output))
+    _merge(tasks_for(rows), (sums, plan.by_row, plan.row_starts, output))
     return output
 
 
@@ -92,10 +92,10 @@ def _add_products(out: Floats, keep: Any, block: Floats, down: int, across: int,
 
 
 @inner
-def _weigh(scores: Floats, count: int, first_key: int, tally: Floats) -> Any:
-    """Turn scores into weights, relative to each query's best so far. Returns what earlier sums shrink by."""
-    start, end, hidden, weights = load(tally, _START), load(tally, _END), full(-np.inf), full(0)
-    best = earlier_best = load(tally, _BEST)
+def _update_softmax(scores: Floats, count: int, first_key: int, softmax: Floats) -> Any:
+    """Turn scores into weights, relative to each query's running maximum. Returns what earlier sums shrink by."""
+    start, end, hidden, weights = load(softmax, _START), load(softmax, _END), full(-np.inf), full(0)
+    best = earlier_best = load(softmax, _MAXIMUM)
     for key in range(count):
         place = full(first_key + key)
         score = if_less(place, end, if_less(place, start, hidden, load(scores, key * LANES)), hidden)
@@ -106,14 +106,14 @@ def _weigh(scores: Floats, count: int, first_key: int, tally: Floats) -> Any:
         store(scores, key * LANES, weight)
         weights = weights + weight
     keep = exp2(earlier_best - best)
-    store(tally, _BEST, best)
-    store(tally, _TOTAL, weights + keep * load(tally, _TOTAL))
+    store(softmax, _MAXIMUM, best)
+    store(softmax, _DENOMINATOR, weights + keep * load(softmax, _DENOMINATOR))
     return keep
 
 
 @inner
 def _gather(block: Floats, memory: Floats, key_head: int, cells: Indices) -> None:
-    """Copy a block's worth of the cells, and ask for the next. A short block is padded with its last cell."""
+    """Copy one block of cells, and prefetch the next. A short block is padded with its last cell."""
     _, key_heads, width = memory.shape
     for key in range(_padded(min(_BLOCK_KEYS, len(cells)))):
         cell, coming = cells[min(key, len(cells) - 1)], cells[min(key + _BLOCK_KEYS, len(cells) - 1)]
@@ -128,52 +128,54 @@ def _padded(count: int) -> int:
 
 
 @parallel
-def _meet(index: int, queries: Floats, memory: Floats, scale: float, work: Work, sums: Floats) -> None:
+def _attend_tiles(index: int, queries: Floats, memory: Floats, scale: float, plan: AttentionPlan, sums: Floats) -> None:
     _, key_heads, width = memory.shape
     size, group, key_head = queries.shape[2], queries.shape[1] // key_heads, index % key_heads
-    first, last = work.tasks[index // key_heads, 0], work.tasks[index // key_heads, 1]
-    lanes, begin, end = (last - first) * group, work.starts[first], work.ends[last - 1]
-    # A tile is a register's worth of queries. Its state is their numbers, then their outputs', then a tally.
-    outputs, tally = size * LANES, width * LANES
+    first, last = plan.tasks[index // key_heads, 0], plan.tasks[index // key_heads, 1]
+    lanes, begin, end = (last - first) * group, plan.starts[first], plan.ends[last - 1]
+    # A tile holds one query a lane. Its state is the queries, their outputs and their softmax state.
+    outputs, softmax = size * LANES, width * LANES
     tiles = -(-lanes // LANES)
-    state = scratch(tiles * (tally + _TALLY)).reshape(tiles, tally + _TALLY)
+    state = scratch(tiles * (softmax + _SOFTMAX_SIZE)).reshape(tiles, softmax + _SOFTMAX_SIZE)
     state.fill(0)
     for lane in range(lanes):
-        meeting, head = first + lane // group, key_head * group + lane % group
+        partial, head = first + lane // group, key_head * group + lane % group
         column = state[lane // LANES, lane % LANES :]
-        query = queries[work.rows[meeting], head]
+        query = queries[plan.rows[partial], head]
         for i in range(size):
             column[i * LANES] = query[i] * scale
-        column[tally + _START], column[tally + _END] = work.starts[meeting] - begin, work.ends[meeting] - begin
-        column[tally + _BEST] = _LOWEST
+        column[softmax + _START], column[softmax + _END] = plan.starts[partial] - begin, plan.ends[partial] - begin
+        column[softmax + _MAXIMUM] = _LOWEST
     block = scratch(_BLOCK_KEYS * _STRIDE)
     scores = scratch(_BLOCK_KEYS * LANES)
     for start in range(begin, end, _BLOCK_KEYS):
-        _gather(block, memory, key_head, work.cells[start:end])
+        _gather(block, memory, key_head, plan.cells[start:end])
         for tile in range(tiles):
-            count = min(_BLOCK_KEYS, work.ends[first + (min(lanes, (tile + 1) * LANES) - 1) // group] - start)
+            count = min(_BLOCK_KEYS, plan.ends[first + (min(lanes, (tile + 1) * LANES) - 1) // group] - start)
             if count > 0:
                 _add_products(scores[: _padded(count) * LANES], None, block, _STRIDE, 1, state[tile], size)
-                keep = _weigh(scores, count, start - begin, state[tile, tally:])
-                _add_products(state[tile, outputs:tally], keep, block[size:], 1, _STRIDE, scores, count)
+                keep = _update_softmax(scores, count, start - begin, state[tile, softmax:])
+                _add_products(state[tile, outputs:softmax], keep, block[size:], 1, _STRIDE, scores, count)
     for lane in range(lanes):
         result = sums[first + lane // group, key_head * group + lane % group]
         column = state[lane // LANES, lane % LANES :]
         values = column[outputs:]
         for i in range(width - size):
             result[i] = values[i * LANES]
-        result[-2], result[-1] = column[tally + _TOTAL], column[tally + _BEST]
+        result[-2], result[-1] = column[softmax + _DENOMINATOR], column[softmax + _MAXIMUM]
 
 
 @parallel
-def _meet_alone(index: int, queries: Floats, memory: Floats, scale: float, work: Work, sums: Floats) -> None:
+def _attend_one_row(
+    index: int, queries: Floats, memory: Floats, scale: float, plan: AttentionPlan, sums: Floats
+) -> None:
     """One row's queries would leave most lanes empty, so here the lanes run along a head."""
-    meeting = work.lone[index]
-    cells = work.cells[work.starts[meeting] : work.ends[meeting]]
-    query, result = queries[work.rows[meeting]], sums[meeting]
+    partial = plan.one_row[index]
+    cells = plan.cells[plan.starts[partial] : plan.ends[partial]]
+    query, result = queries[plan.rows[partial]], sums[partial]
     (heads, size), (_, key_heads, width) = query.shape, memory.shape
     group = heads // key_heads
-    scores = scratch(heads * LONE_KEYS).reshape(heads, LONE_KEYS)
+    scores = scratch(heads * ONE_ROW_KEYS).reshape(heads, ONE_ROW_KEYS)
     scores.fill(-np.inf)
     for key in range(len(cells)):
         coming = cells[min(key + _PREFETCHED_CELLS, len(cells) - 1)]
@@ -202,7 +204,7 @@ def _meet_alone(index: int, queries: Floats, memory: Floats, scale: float, work:
                 value = load(memory, (cells[key] * key_heads + key_head) * width + i)
                 for head in range(key_head * group, (key_head + 1) * group):
                     place = head * result.shape[1] + i - size
-                    store(result, place, load(result, place) + value * spread(scores, head * LONE_KEYS + key))
+                    store(result, place, load(result, place) + value * spread(scores, head * ONE_ROW_KEYS + key))
 
 
 @parallel
@@ -212,14 +214,14 @@ def _merge(index: int, sums: Floats, by_row: Indices, row_starts: Indices, outpu
         first, last = row_starts[row], row_starts[row + 1]
         for head in range(heads):
             best, weights = np.float32(_LOWEST), np.float32(0)
-            for meeting in range(first, last):
-                best = max(best, sums[by_row[meeting], head, -1])
-            for meeting in range(first, last):
-                weights += np.exp2(sums[by_row[meeting], head, -1] - best) * sums[by_row[meeting], head, -2]
+            for partial in range(first, last):
+                best = max(best, sums[by_row[partial], head, -1])
+            for partial in range(first, last):
+                weights += np.exp2(sums[by_row[partial], head, -1] - best) * sums[by_row[partial], head, -2]
             for i in range(size):
                 output[row, head, i] = 0
-            for meeting in range(first, last):
-                source = by_row[meeting]
+            for partial in range(first, last):
+                source = by_row[partial]
                 share = np.exp2(sums[source, head, -1] - best) / weights
                 for i in range(size):
                     output[row, head, i] += share * sums[source, head, i]

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from inferq_worker.engines.cells import Indices
+from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.kernels.compiler import inner, kernel, parallel
 from inferq_worker.engines.kernels.vectors import LANES, Floats, exp2, full, larger, load, store
 
@@ -60,7 +60,7 @@ def _gate(task: int, rows: Floats, out: Floats) -> None:
 
 
 @kernel
-def rotate_and_keep(
+def rotate_and_cache(
     heads: Floats, cos: Floats, sin: Floats, norms: Floats, epsilon: float, memory: Floats, cells: Indices
 ) -> Floats:
     """Takes [rows, query then key then value heads, size]. Puts keys and values in their cells, and returns queries.
@@ -68,12 +68,12 @@ def rotate_and_keep(
     Queries and keys are rotated, after `norms`, if it is not empty, has given the weights to normalize each with.
     """
     queries = np.empty((len(heads), heads.shape[1] - 2 * memory.shape[1], heads.shape[2]), np.float32)
-    _rotate_and_keep(tasks_for(len(heads)), (heads, cos, sin, norms, epsilon, memory, cells, queries))
+    _rotate_and_cache(tasks_for(len(heads)), (heads, cos, sin, norms, epsilon, memory, cells, queries))
     return queries
 
 
 @parallel
-def _rotate_and_keep(
+def _rotate_and_cache(
     task: int,
     heads: Floats,
     cos: Floats,

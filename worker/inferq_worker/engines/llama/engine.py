@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from inferq_worker.engines.base import Feed, Logits
-from inferq_worker.engines.cells import Cells
+from inferq_worker.engines.common.cells import Cells
 from inferq_worker.engines.llama.context import Context
 from inferq_worker.engines.llama.history import History
 from inferq_worker.engines.llama.sizes import Sizes

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from inferq_worker.vision.picture import Tile
+from inferq_worker.text.picture import Tile
 
 
 class Placed(NamedTuple):

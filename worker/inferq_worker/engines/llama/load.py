@@ -8,6 +8,7 @@ import llama_cpp
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import TextModel
+from inferq_worker.engines.common.sizing import kv_budget_bytes
 from inferq_worker.engines.llama import native
 from inferq_worker.engines.llama.context import Context
 from inferq_worker.engines.llama.engine import LlamaEngine
@@ -15,8 +16,9 @@ from inferq_worker.engines.llama.native import Handle
 from inferq_worker.engines.llama.sizes import choose_sizes, measure
 from inferq_worker.engines.llama.vision import Projector
 from inferq_worker.engines.llama.vocabulary import LlamaVocabulary
-from inferq_worker.engines.weights import find_file, find_mmproj, identify, parts_of
-from inferq_worker.hardware import Share
+from inferq_worker.engines.weights import find_weights
+from inferq_worker.engines.weights.files import identify, parts_of
+from inferq_worker.machine.placement import Share
 
 # Working memory grows with a batch's size, and speed stops growing long before this.
 _MAX_BATCH_TOKENS = 2048
@@ -25,10 +27,10 @@ _MAX_BATCH_TOKENS = 2048
 def load(settings: ModelSettings, share: Share) -> TextModel:
     native.start()
     gpu = _uses_gpu(settings)
-    path = find_file(settings.source, ".gguf")
-    mmproj = find_mmproj(settings.mmproj) if settings.mmproj else None
+    weights = find_weights(settings)
+    path, mmproj = weights["model"], weights.get("mmproj")
     model = _read(path, settings, gpu)
-    sizes = choose_sizes(measure(model, share.threads, gpu), settings, share.cache_bytes)
+    sizes = choose_sizes(measure(model, share.threads, gpu), settings, kv_budget_bytes(settings, share))
     vocabulary = LlamaVocabulary(model)
     projector = Projector(mmproj, model, vocabulary, share.threads, gpu) if mmproj else None
     # A step is its prompt tokens and one token for each running job. In one batch, it reads the weights once.

@@ -8,7 +8,7 @@ import llama_cpp
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import DEFAULT_CONTEXT_TOKENS, Feed
-from inferq_worker.engines.lengths import fitted_context, wanted_context
+from inferq_worker.engines.common.sizing import fitted_context, wanted_context
 from inferq_worker.engines.llama.context import Context
 from inferq_worker.engines.llama.native import Handle
 
@@ -46,10 +46,9 @@ def measure(model: Handle, threads: int, gpu: bool) -> Footprint:
     return Footprint(token_bytes, max(1, one - token_bytes), context.remove(0, 1), window, trained)
 
 
-def choose_sizes(footprint: Footprint, settings: ModelSettings, cache_bytes: int) -> Sizes:
+def choose_sizes(footprint: Footprint, settings: ModelSettings, budget: int) -> Sizes:
     token_bytes, state_bytes, drops_tails, window, trained = footprint
     context = wanted_context(settings, trained)
-    budget = settings.kv_cache_mb * 2**20 if settings.kv_cache_mb else cache_bytes
     states = (budget // 2 if token_bytes else budget) // state_bytes
     if states < 2:
         raise InferqError(f"A job's state takes {state_bytes / 2**20:.1f} MB, and too few fit. Raise kv_cache_mb.")

@@ -15,10 +15,10 @@ from PIL import Image
 
 from inferq_shared.errors import InferqError
 from inferq_worker.engines.base import Vocabulary
+from inferq_worker.engines.common.tile_cache import new_tile_cache
 from inferq_worker.engines.llama.context import Context
 from inferq_worker.engines.llama.native import Handle, take_reason
-from inferq_worker.engines.tile_cache import new_tile_cache
-from inferq_worker.vision.picture import Picture, Tile
+from inferq_worker.text.picture import Picture, Tile
 
 # Up to this size, models that split only large pictures make one tile, and those that scale with it make a short one.
 _LOW_DETAIL_PIXELS = 448

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inferq_shared.errors import InferqError, describe
-from inferq_worker.engines.linear import HalfWeightLinear, can_pack
+from inferq_worker.engines.common.linear import HalfWeightLinear, can_pack
 
 Layer = Callable[[Tensor], Tensor]
 

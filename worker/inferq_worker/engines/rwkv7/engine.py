@@ -19,7 +19,7 @@ class RwkvEngine:
         self._state = network.empty_state(slots)
         # Where in `_state` each slot is. Those being fed are moved to the front, where they form one tensor that can
         # be advanced in place. They stay there, so a step usually moves nothing.
-        self._seats = list(range(slots))
+        self._rows = list(range(slots))
         self._tokens: list[list[int]] = [[] for _ in range(slots)]
         # How many of a slot's tokens its state has read. 0 also stands for a state that a failure left half advanced.
         self._computed = [0] * slots
@@ -41,7 +41,7 @@ class RwkvEngine:
         if length != self._computed[source]:
             return 0
         for part in self._state:
-            part[:, self._seats[target]] = part[:, self._seats[source]]
+            part[:, self._rows[target]] = part[:, self._rows[source]]
         self._tokens[target], self._computed[target] = self._tokens[source][:length], length
         return length
 
@@ -56,15 +56,15 @@ class RwkvEngine:
     def _advance(self, feeds: Sequence[Feed]) -> Logits:
         for feed in feeds:
             self._computed[feed.slot] = 0
-        seated = self._seating(feeds)
-        for seat, feed in enumerate(seated):
-            self._move(feed.slot, seat)
+        ordered = self._in_row_order(feeds)
+        for row, feed in enumerate(ordered):
+            self._move(feed.slot, row)
             if not feed.position:
                 for part in self._state:
-                    part[:, seat] = 0
-        ends = dict(zip((feed.slot for feed in seated), accumulate(len(feed.tokens) for feed in seated), strict=True))
-        wanted = [row for feed in feeds for row in range(ends[feed.slot] - feed.logits, ends[feed.slot])]
-        rows = self._network.forward([feed.tokens for feed in seated], self._state, wanted)
+                    part[:, row] = 0
+        ends = dict(zip((feed.slot for feed in ordered), accumulate(len(feed.tokens) for feed in ordered), strict=True))
+        wanted = [n for feed in feeds for n in range(ends[feed.slot] - feed.logits, ends[feed.slot])]
+        rows = self._network.forward([feed.tokens for feed in ordered], self._state, wanted)
         logits: Logits = rows.float().cpu().numpy()
         for feed in feeds:
             end = feed.position + len(feed.tokens)
@@ -73,22 +73,22 @@ class RwkvEngine:
             self._computed[feed.slot] = end
         return logits
 
-    def _seating(self, feeds: Sequence[Feed]) -> list[Feed]:
-        """Single tokens first, in the seats that they already have where possible. Then the rest, longest first."""
-        singles = {self._seats[feed.slot]: feed for feed in feeds if len(feed.tokens) == 1}
-        moving = (feed for seat, feed in singles.items() if seat >= len(singles))
+    def _in_row_order(self, feeds: Sequence[Feed]) -> list[Feed]:
+        """Single tokens first, in the rows that they already have where possible. Then the rest, longest first."""
+        singles = {self._rows[feed.slot]: feed for feed in feeds if len(feed.tokens) == 1}
+        moving = (feed for row, feed in singles.items() if row >= len(singles))
         longer = sorted((feed for feed in feeds if len(feed.tokens) > 1), key=lambda feed: -len(feed.tokens))
-        return [singles.get(seat) or next(moving) for seat in range(len(singles))] + longer
+        return [singles.get(row) or next(moving) for row in range(len(singles))] + longer
 
-    def _move(self, slot: int, seat: int) -> None:
-        """Swap places with the slot that has this seat."""
-        if (old := self._seats[slot]) == seat:
+    def _move(self, slot: int, row: int) -> None:
+        """Swap places with the slot that has this row of the state."""
+        if (old := self._rows[slot]) == row:
             return
-        other = self._seats.index(seat)
+        other = self._rows.index(row)
         computed, self._computed[other] = self._computed[other], 0
         for part in self._state:
-            displaced = part[:, seat].clone()
-            part[:, seat] = part[:, old]
+            displaced = part[:, row].clone()
+            part[:, row] = part[:, old]
             part[:, old] = displaced
-        self._seats[slot], self._seats[other] = seat, old
+        self._rows[slot], self._rows[other] = row, old
         self._computed[other] = computed

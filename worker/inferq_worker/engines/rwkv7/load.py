@@ -7,12 +7,15 @@ import torch
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import DEFAULT_CONTEXT_TOKENS, Feed, TextModel
+from inferq_worker.engines.common.sizing import kv_budget_bytes
+from inferq_worker.engines.common.torch_devices import default_device, existing_device, free_vram_bytes
 from inferq_worker.engines.rwkv7.checkpoint import Checkpoint
 from inferq_worker.engines.rwkv7.engine import RwkvEngine
 from inferq_worker.engines.rwkv7.network import Network
 from inferq_worker.engines.rwkv7.world import CHAT_TEMPLATE, DEFAULTS, WorldVocabulary
-from inferq_worker.engines.weights import find_file, identify
-from inferq_worker.hardware import Share, missing_gpu
+from inferq_worker.engines.weights import find_weights
+from inferq_worker.engines.weights.files import identify
+from inferq_worker.machine.placement import Share
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     torch.set_num_threads(share.threads)
     device, dtype = _strategy(settings)
     vocabulary = WorldVocabulary()
-    path = find_file(settings.source, ".pth")
+    path = find_weights(settings)["model"]
     network = Network(Checkpoint(path, device, dtype))
     if network.vocabulary_size < len(vocabulary.pieces):
         raise InferqError(f"{path.name} is not a World model: its vocabulary has {network.vocabulary_size} tokens.")
@@ -49,20 +52,16 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
 
 def _strategy(settings: ModelSettings) -> tuple[torch.device, torch.dtype]:
     wanted = settings.device_of()
-    default = wanted or ("cuda:0" if torch.cuda.is_available() else "cpu")
+    default = wanted or default_device()
     name, precision = (settings.strategy or f"{default} {'fp32' if default == 'cpu' else 'fp16'}").split()
     if wanted and wanted.removesuffix(":0") != name.removesuffix(":0"):
         raise InferqError(f"device is {wanted}, but strategy is {settings.strategy}. Set only one of them.")
-    device = torch.device(name)
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise missing_gpu(device, torch.cuda.device_count())
-    return device, _DTYPES[precision]
+    return existing_device(name), _DTYPES[precision]
 
 
 def _slots(network: Network, settings: ModelSettings, share: Share) -> int:
     state_bytes = sum(part.nbytes for part in network.empty_state(1))
-    budget = torch.cuda.mem_get_info(network.device)[0] // 2 if network.device.type == "cuda" else share.cache_bytes
-    budget = settings.kv_cache_mb * 2**20 if settings.kv_cache_mb else budget
+    budget = kv_budget_bytes(settings, share, free_vram_bytes(network.device))
     jobs = min(settings.slots, budget // (2 * state_bytes))
     if not jobs:
         raise InferqError(f"A job and its cached prefix need {2 * state_bytes / 2**20:.1f} MB. Raise kv_cache_mb.")

@@ -1,1 +1,0 @@
-"""Background work: getting stored jobs to workers, and turning batch files into jobs and back."""

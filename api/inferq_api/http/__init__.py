@@ -1,0 +1,1 @@
+"""The HTTP interface: access, limits, wire formats and routes."""

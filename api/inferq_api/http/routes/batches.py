@@ -1,0 +1,72 @@
+"""/v1/batches"""
+
+from fastapi import APIRouter
+from fastapi.responses import StreamingResponse
+from pydantic import Field, field_validator
+
+from inferq_api.http.dependencies import IdempotencyKey, Owner, Paging, TheGateway
+from inferq_api.http.json_route import JsonRoute
+from inferq_api.http.replies import Reply, deleted_reply, list_reply
+from inferq_api.submission import Metadata, WebhookUrl
+from inferq_api.views.batches import batch_to_json, result_lines
+from inferq_shared.protocol.body import Body
+from inferq_shared.protocol.kinds import ENDPOINTS
+from inferq_shared.store import batches
+
+router = APIRouter(prefix="/v1/batches", route_class=JsonRoute)
+
+
+class BatchRequest(Body):
+    input_file_id: str = Field(pattern=r"^[\w-]{1,100}$")
+    endpoint: str = Field(json_schema_extra={"enum": list(ENDPOINTS)})
+    completion_window: str = Field("24h", pattern=r"^\w{1,16}$", description="Stored only: a batch never expires.")
+    metadata: Metadata | None = None
+    webhook_url: WebhookUrl | None = None
+
+    @field_validator("endpoint")
+    @classmethod
+    def _served(cls, endpoint: str) -> str:
+        if endpoint not in ENDPOINTS:
+            raise ValueError(f"expected one of {', '.join(ENDPOINTS)}")
+        return endpoint
+
+
+@router.post("")
+def create_batch(gateway: TheGateway, owner: Owner, new: BatchRequest, idempotency_key: IdempotencyKey = None) -> Reply:
+    gateway.webhooks.check(new.webhook_url)
+    gateway.quota.take(owner, 0)
+    batch = gateway.database.write(batches.create, batches.NewBatch(owner, **new.model_dump()), idempotency_key)
+    gateway.batch_files.wake()
+    return Reply(batch_to_json(batch))
+
+
+@router.get("")
+def list_batches(gateway: TheGateway, owner: Owner, page: Paging) -> Reply:
+    found, more = gateway.database.read(batches.page, page, owner)
+    return list_reply([batch_to_json(batch) for batch in found], more)
+
+
+@router.get("/{batch_id}")
+def get_batch(gateway: TheGateway, owner: Owner, batch_id: str) -> Reply:
+    return Reply(batch_to_json(gateway.database.read(batches.get, batch_id, owner)))
+
+
+@router.get("/{batch_id}/results")
+def batch_results(gateway: TheGateway, owner: Owner, batch_id: str) -> StreamingResponse:
+    """The lines that have ended so far, in input order."""
+    batch = gateway.database.read(batches.get, batch_id, owner)
+    lines = result_lines(gateway.database, batch, ["succeeded", "failed", "cancelled"])
+    return StreamingResponse(lines, media_type="application/jsonl")
+
+
+@router.post("/{batch_id}/cancel")
+def cancel_batch(gateway: TheGateway, owner: Owner, batch_id: str) -> Reply:
+    batch = gateway.canceller.cancel_batch(batch_id, owner)
+    gateway.batch_files.wake()
+    return Reply(batch_to_json(batch))
+
+
+@router.delete("/{batch_id}")
+def delete_batch(gateway: TheGateway, owner: Owner, batch_id: str) -> Reply:
+    gateway.database.write(batches.remove, batch_id, owner)
+    return deleted_reply("batch", batch_id)

@@ -1,0 +1,83 @@
+"""/v1/files"""
+
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Form, Query, UploadFile
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ConfigDict
+
+from inferq_api.http.dependencies import Owner, TheGateway
+from inferq_api.http.replies import Reply, deleted_reply, list_reply
+from inferq_shared.ids import new_id
+from inferq_shared.limits import MAX_FILE_BYTES, too_large
+from inferq_shared.protocol.jobs import Json
+from inferq_shared.store import files
+from inferq_shared.store.paging import Page
+
+router = APIRouter(prefix="/v1/files")
+
+
+class Upload(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    file: UploadFile
+    purpose: Literal["batch"]
+
+
+@router.post("")
+def upload_file(
+    gateway: TheGateway, owner: Owner, upload: Annotated[Upload, Form(media_type="multipart/form-data")]
+) -> Reply:
+    if (upload.file.size or 0) > MAX_FILE_BYTES:
+        raise too_large("file", MAX_FILE_BYTES)
+    content = iter(lambda: upload.file.file.read(files.CHUNK_BYTES), b"")
+    file_id = new_id("file-")
+    files.write(gateway.database, file_id, owner, upload.file.filename or "upload", upload.purpose, content)
+    gateway.database.write(files.set_state, file_id, "ready")
+    return get_file(gateway, owner, file_id)
+
+
+@router.get("")
+def list_files(
+    gateway: TheGateway,
+    owner: Owner,
+    limit: Annotated[int, Query(ge=1, le=10_000)] = 10_000,
+    after: str | None = None,
+    order: Literal["asc", "desc"] = "desc",
+    purpose: str | None = None,
+) -> Reply:
+    found, more = gateway.database.read(files.page, Page(limit, after, order == "asc"), owner, purpose)
+    return list_reply([_to_json(file) for file in found], more)
+
+
+@router.get("/{file_id}")
+def get_file(gateway: TheGateway, owner: Owner, file_id: str) -> Reply:
+    return Reply(_to_json(gateway.database.read(files.get, file_id, owner)))
+
+
+@router.get("/{file_id}/content")
+def file_content(gateway: TheGateway, owner: Owner, file_id: str) -> StreamingResponse:
+    size = gateway.database.read(files.get, file_id, owner).bytes
+    headers = {"Content-Length": str(size), "X-Content-Type-Options": "nosniff"}
+    return StreamingResponse(files.read(gateway.database, file_id), 200, headers, "application/octet-stream")
+
+
+@router.delete("/{file_id}")
+def delete_file(gateway: TheGateway, owner: Owner, file_id: str) -> Reply:
+    gateway.database.read(files.get, file_id, owner)
+    gateway.database.write(files.set_state, file_id, "deleted")
+    gateway.batch_files.wake()
+    return deleted_reply("file", file_id)
+
+
+def _to_json(file: files.File) -> Json:
+    return {
+        "id": file.id,
+        "object": "file",
+        "bytes": file.bytes,
+        "created_at": int(file.created_at),
+        "expires_at": None,
+        "filename": file.filename,
+        "purpose": file.purpose,
+        "status": "processed",
+    }

@@ -1,0 +1,1 @@
+"""Background work: getting stored jobs to workers, batch files, webhooks and pruning."""

@@ -1,0 +1,110 @@
+"""Reads a batch's input file. A line with no usable `custom_id` fails the batch; any other bad line fails alone."""
+
+import zlib
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferq_api.catalog import Catalog
+from inferq_shared import jsontext
+from inferq_shared.errors import InferqError
+from inferq_shared.limits import MAX_BATCH_LINES, MAX_REQUEST_BYTES, too_large
+from inferq_shared.protocol.custom_ids import CustomIds
+from inferq_shared.protocol.jobs import Json
+from inferq_shared.protocol.kind import JobKind
+from inferq_shared.store.jobs import Line
+
+_MAX_REPORTED_ERRORS = 100
+_KEY_BLOCK_BYTES = 48
+_EXPECTED = "Expected one JSON object a line, with custom_id, method, url and body, and then LF or CRLF."
+
+
+@dataclass
+class Scan:
+    """The first pass over a file: what is wrong with it, or else each line's place in prompt order."""
+
+    errors: list[Json] = field(default_factory=list)
+    ranks: list[int] = field(default_factory=list)
+
+
+def split_lines(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """The lines that are not blank, with their numbers. Only LF ends a line: U+2028 and its kin are text."""
+    number = 0
+    pieces: list[bytes] = []
+    for chunk in chunks:
+        *ends, rest = chunk.split(b"\n")
+        for end in ends:
+            line, pieces, number = b"".join([*pieces, end]), [], number + 1
+            if not _blank(line):
+                yield number, line
+        pieces.append(rest)
+        if sum(map(len, pieces)) > MAX_REQUEST_BYTES:
+            break
+    if not _blank(line := b"".join(pieces)):
+        yield number + 1, line
+
+
+def scan(lines: Iterable[tuple[int, bytes]], kind: JobKind[Any]) -> Scan:
+    found = Scan()
+    custom_ids = CustomIds()
+    keys: list[bytes] = []
+    for number, text in lines:
+        try:
+            record = _parse_record(text, number, len(keys))
+            custom_ids.add(record, number)
+            keys.append(_prompt_key(record.get("body"), kind))
+        except InferqError as error:
+            found.errors.append({"code": error.code, "message": error.message, "param": error.param, "line": number})
+            if error.code == "too_large" or len(found.errors) == _MAX_REPORTED_ERRORS:
+                break
+    if not keys and not found.errors:
+        found.errors.append({"code": "empty_file", "message": "The file is empty.", "param": None, "line": 1})
+    found.ranks = [0] * len(keys)
+    for rank, index in enumerate(sorted(range(len(keys)), key=keys.__getitem__)):
+        found.ranks[index] = rank
+    return found
+
+
+def to_line(text: bytes, rank: int, kind: JobKind[Any], catalog: Catalog) -> Line:
+    """The second pass, over a file whose scan found no errors."""
+    record = jsontext.parse(text)
+    try:
+        jsontext.require_storable(record)
+        if str(record.get("method", "POST")).upper() != "POST":
+            raise InferqError("method: expected POST", param="method")
+        if record.get("url", kind.endpoint) != kind.endpoint:
+            raise InferqError(f"url: expected {kind.endpoint}, the batch's endpoint", param="url")
+        if not isinstance(body := record.get("body"), dict):
+            raise InferqError("body: expected a JSON object that holds the request", param="body")
+        name = kind.validate(request := kind.parse(body))
+        model = catalog.choose(name, request.model)
+    except InferqError as error:
+        return Line(record["custom_id"], rank, kind.name, error=error.to_json())
+    return Line(record["custom_id"], rank, name, model, body)
+
+
+def _blank(line: bytes) -> bool:
+    return not line.removeprefix(b"\xef\xbb\xbf").strip()
+
+
+def _parse_record(text: bytes, number: int, earlier_lines: int) -> Json:
+    try:
+        if earlier_lines == MAX_BATCH_LINES:
+            raise InferqError(f"A batch holds at most {MAX_BATCH_LINES:,} lines. Split the file.", "too_large")
+        if len(text) > MAX_REQUEST_BYTES:
+            raise too_large("line", MAX_REQUEST_BYTES)
+        if not isinstance(record := jsontext.parse(text), dict):
+            raise InferqError("It is not a JSON object.", "invalid_line")
+    except InferqError as error:
+        hint = "" if error.code == "too_large" else f" {_EXPECTED}"
+        raise InferqError(f"Line {number}: {error}{hint}", error.code) from None
+    return record
+
+
+def _prompt_key(body: Any, kind: JobKind[Any]) -> bytes:
+    """Sorting by this puts prompts with a common start side by side, in a twelfth of the prompts' memory."""
+    prompt = kind.prompt_of(body) if isinstance(body, dict) else None
+    text = repr(prompt).encode()
+    blocks = range(0, len(text), _KEY_BLOCK_BYTES)
+    return array("I", [zlib.crc32(text[start : start + _KEY_BLOCK_BYTES]) for start in blocks]).tobytes()

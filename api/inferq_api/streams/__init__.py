@@ -1,0 +1,1 @@
+"""Live events, from Redis to the callers who follow a job."""

@@ -1,0 +1,1 @@
+"""Stored jobs and batches as callers see them."""

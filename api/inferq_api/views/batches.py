@@ -1,0 +1,68 @@
+"""A batch and its results in OpenAI's shapes."""
+
+import time
+from collections.abc import Collection, Iterator
+
+from inferq_shared import jsontext
+from inferq_shared.errors import InferqError
+from inferq_shared.protocol.jobs import Job, Json, Status
+from inferq_shared.protocol.kinds import ENDPOINTS
+from inferq_shared.store import batches, jobs
+from inferq_shared.store.database import Database
+from inferq_shared.store.paging import Page
+
+_PAGE_BYTES = 32 * 2**20
+_AS_STORED = (
+    "id",
+    "status",
+    "endpoint",
+    "completion_window",
+    "input_file_id",
+    "output_file_id",
+    "error_file_id",
+    "metadata",
+)
+
+
+def batch_to_json(batch: batches.Batch) -> Json:
+    return {
+        "object": "batch",
+        **{name: getattr(batch, name) for name in _AS_STORED},
+        "created_at": int(batch.created_at),
+        **{f"{status}_at": at and int(at) for status, at in batch.entered_at.items()},
+        "expires_at": None,
+        "expired_at": None,
+        "errors": batch.errors and {"object": "list", "data": batch.errors},
+        "request_counts": {"total": batch.total, "completed": batch.succeeded, "failed": batch.failed},
+        "progress": _progress(batch),
+        "usage": batch.usage.to_batch_json(),
+    }
+
+
+def result_lines(database: Database, batch: batches.Batch, statuses: Collection[Status]) -> Iterator[bytes]:
+    """JSON Lines in input order, many lines a piece."""
+    size = _PAGE_BYTES // ENDPOINTS[batch.endpoint].result_bytes
+    after, more = None, True
+    while more:
+        found, more = database.read(jobs.page, Page(size, after, ascending=True), batch_id=batch.id)
+        yield b"".join(jsontext.dump(_to_record(job)) + b"\n" for job in found if job.status in statuses)
+        after = found[-1].id if found else None
+
+
+def _progress(batch: batches.Batch) -> Json | None:
+    done = batch.succeeded + batch.failed + batch.cancelled
+    if batch.status != "in_progress" or not batch.succeeded:
+        return None
+    rate = batch.succeeded / max(time.time() - (batch.entered_at["in_progress"] or 0), 1e-3)
+    return {"lines_per_second": round(rate, 3), "seconds_left": round((batch.total - done) / rate)}
+
+
+def _to_record(job: Job) -> Json:
+    response, error = None, job.error
+    if job.status == "cancelled":
+        error = InferqError("This line was cancelled before it finished.", "batch_cancelled").to_json()
+    elif error:
+        response = {"status_code": InferqError.from_json(error).status, "request_id": job.id, "body": {"error": error}}
+    else:
+        response = {"status_code": 200, "request_id": job.id, "body": job.result}
+    return {"id": job.id, "custom_id": job.custom_id, "response": response, "error": error}

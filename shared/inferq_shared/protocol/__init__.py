@@ -1,0 +1,1 @@
+"""What crosses the API: jobs, their kinds, and each kind's requests and results."""

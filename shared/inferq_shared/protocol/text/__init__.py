@@ -1,0 +1,1 @@
+"""The kinds chat, vision and completion."""

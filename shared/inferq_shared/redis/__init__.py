@@ -1,0 +1,1 @@
+"""What goes through Redis: job ids for workers, and live events for gateways. All of it may be lost."""

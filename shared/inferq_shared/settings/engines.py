@@ -1,0 +1,96 @@
+"""The table of engines: all that is known of one without importing it."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from inferq_shared.protocol.jobs import Kind
+from inferq_shared.protocol.text.kinds import text_kinds
+
+if TYPE_CHECKING:
+    from inferq_shared.settings.model import ModelSettings
+
+_QUANTISATION_TAG = r":\w+$"
+
+
+class Weights(NamedTuple):
+    # A path or a place on the hub.
+    source: str
+    # A checkpoint is a transformers folder. The others are single files.
+    format: Literal["checkpoint", "gguf", "mmproj", "pth", "safetensors"]
+
+
+@dataclass(frozen=True)
+class EngineSpec:
+    # The settings that only some engines take.
+    settings: tuple[str, ...]
+    kinds: Callable[["ModelSettings"], tuple[Kind, ...]]
+    # `module:function`. Only a worker imports it.
+    loader: str | None = None
+    # What installs its libraries.
+    extra: str | None = None
+    implied_by: Callable[["ModelSettings"], bool] = lambda _: False
+    # What the loader reads and `inferq pull` downloads, under names of the engine's choosing.
+    weights: Callable[["ModelSettings"], dict[str, Weights]] = lambda _: {}
+
+
+def _ends_with(model: "ModelSettings", pattern: str) -> bool:
+    return re.search(f"({pattern})$", model.source.rstrip("/"), re.IGNORECASE) is not None
+
+
+def _llama_weights(model: "ModelSettings") -> dict[str, Weights]:
+    return {"model": Weights(model.source, "gguf")} | (
+        {"mmproj": Weights(model.mmproj, "mmproj")} if model.mmproj else {}
+    )
+
+
+def _diffusion_weights(model: "ModelSettings") -> dict[str, Weights]:
+    """Under stable-diffusion.cpp's names."""
+    # With no text encoder beside it, the source can only be a whole checkpoint, whose VAE may be replaced.
+    sources = [("model" if model.components.keys() <= {"vae"} else "diffusion_model", model.source)]
+    return {
+        name: Weights(
+            source, "gguf" if re.search(f"gguf|{_QUANTISATION_TAG}", source, re.IGNORECASE) else "safetensors"
+        )
+        for name, source in [*sources, *model.components.items()]
+    }
+
+
+# A model that names no engine gets the first that its settings imply.
+ENGINES = {
+    "stable-diffusion": EngineSpec(
+        loader="inferq_worker.engines.diffusion.load:load",
+        extra="stable-diffusion",
+        implied_by=lambda model: bool(model.components) or _ends_with(model, r"\.safetensors|\.ckpt"),
+        settings=("components",),
+        weights=_diffusion_weights,
+        kinds=lambda _: ("image",),
+    ),
+    "rwkv": EngineSpec(
+        loader="inferq_worker.engines.rwkv7.load:load",
+        extra="rwkv",
+        implied_by=lambda model: _ends_with(model, r"\.pth"),
+        settings=("strategy",),
+        weights=lambda model: {"model": Weights(model.source, "pth")},
+        kinds=lambda _: text_kinds(vision=False),
+    ),
+    "llama-cpp": EngineSpec(
+        loader="inferq_worker.engines.llama.load:load",
+        extra="llama-cpp",
+        implied_by=lambda model: _ends_with(model, f"gguf|{_QUANTISATION_TAG}"),
+        settings=("gpu_layers", "mmproj"),
+        weights=_llama_weights,
+        kinds=lambda model: text_kinds(vision=bool(model.mmproj)),
+    ),
+    "transformers": EngineSpec(
+        loader="inferq_worker.engines.hf.load:load",
+        extra="transformers",
+        implied_by=lambda _: True,
+        settings=("dtype", "int8", "load_in_4bit", "trust_remote_code"),
+        weights=lambda model: {"model": Weights(model.source, "checkpoint")},
+        kinds=lambda _: text_kinds(vision=True),
+    ),
+}
+# For `engine = "module:function"`, which is itself the loader, and finds its own weights.
+PLUG_IN = EngineSpec(settings=("kinds",), kinds=lambda model: tuple(model.kinds or text_kinds(vision=True)))

@@ -1,0 +1,255 @@
+"""The schema. A change here needs a migration in migrations/versions."""
+
+from typing import Any
+
+from sqlalchemy import (
+    JSON,
+    BigInteger,
+    Boolean,
+    Column,
+    Double,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+)
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.functions import FunctionElement
+
+metadata = MetaData()
+NullableJson = JSON(none_as_null=True)
+
+
+class now(FunctionElement[float]):
+    """Unix time by the database's clock, the one clock that every machine agrees on."""
+
+    type = Double()
+    inherit_cache = True
+
+
+@compiles(now)
+def _standard_now(*_: Any, **__: Any) -> str:
+    return "CAST(extract(epoch from statement_timestamp()) AS double precision)"
+
+
+@compiles(now, "sqlite")
+def _sqlite_now(*_: Any, **__: Any) -> str:
+    return "round((julianday('now') - 2440587.5) * 86400.0, 3)"
+
+
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("kind", Text, nullable=False),
+    Column("model", Text, nullable=False),
+    Column("status", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    Column("timeout_s", Double),
+    Column("idempotency_key", Text),
+    Column("fingerprint", Text),
+    # Equal for jobs that must have the same result, so that it can be reused.
+    Column("answer_key", Text),
+    Column("batch_id", Text),
+    # A batch line's place when the lines are ordered by prompt.
+    Column("rank", Integer),
+    # The Celery queue that the job was sent to. Null for a batch line that is still held back.
+    Column("queue", Text),
+    # The fencing token: it rises with every claim, and every later write of an attempt is conditional on it.
+    Column("attempts", Integer, nullable=False, default=0),
+    Column("lost_leases", Integer, nullable=False, default=0),
+    # Whether this attempt runs alone, and how many that did have lost their worker.
+    Column("running_alone", Boolean, nullable=False, default=False),
+    Column("crashes", Integer, nullable=False, default=0),
+    Column("lease_expires_at", Double),
+    Column("created_at", Double, nullable=False, default=now()),
+    Column("started_at", Double),
+    Column("finished_at", Double),
+    Column("tokens_per_second", Double),
+    # JSON, which can hold any string on any database.
+    Column("custom_id", NullableJson),
+    Column("webhook_url", NullableJson),
+    Column("metadata", NullableJson),
+    Column("error", NullableJson),
+    Column("result", NullableJson),
+    Index("jobs_by_idempotency_key", "idempotency_key", "owner", unique=True),
+    Index("jobs_by_answer_key", "answer_key"),
+    Index("jobs_by_status", "status", "owner", "id"),
+    Index("jobs_by_owner", "owner", "id"),
+    Index("jobs_by_model", "owner", "model", "id"),
+    Index("jobs_by_kind", "owner", "kind", "id"),
+    Index("jobs_by_batch", "batch_id", "id"),
+    Index("jobs_by_queue", "status", "queue", "priority", "id"),
+    Index("jobs_by_rank", "status", "queue", "batch_id", "model", "rank"),
+)
+
+# Apart from jobs, so that renewing a lease does not rewrite a large request.
+requests = Table(
+    "requests",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("body", JSON, nullable=False),
+)
+
+event_logs = Table(
+    "event_logs",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("events", JSON, nullable=False),
+)
+
+images = Table(
+    "images",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("png", LargeBinary, nullable=False),
+)
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("status", Text, nullable=False),
+    Column("owner", Text, nullable=False),
+    # The start of the SHA-256 of the Idempotency-Key that made it.
+    Column("idempotency_digest", Text),
+    Column("webhook_url", NullableJson),
+    Column("endpoint", Text, nullable=False),
+    Column("completion_window", Text, nullable=False),
+    Column("input_file_id", Text, nullable=False),
+    Column("output_file_id", Text),
+    Column("error_file_id", Text),
+    *(
+        Column(name, BigInteger, nullable=False, default=0)
+        for name in (
+            "total",
+            "succeeded",
+            "failed",
+            "cancelled",
+            "input_tokens",
+            "cached_tokens",
+            "output_tokens",
+            "reasoning_tokens",
+        )
+    ),
+    Column("created_at", Double, nullable=False, default=now()),
+    # When lines were last sent to a worker. The batch that has waited longest goes next.
+    Column("fed_at", Double, nullable=False, default=0),
+    *(
+        Column(f"{status}_at", Double)
+        for status in ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled")
+    ),
+    Column("metadata", NullableJson),
+    Column("errors", NullableJson),
+    Index("batches_by_idempotency_digest", "idempotency_digest", "owner", unique=True),
+    Index("batches_by_status", "status"),
+    Index("batches_by_owner", "owner", "id"),
+)
+
+files = Table(
+    "files",
+    metadata,
+    Column("id", Text, primary_key=True),
+    # writing, ready or deleted. Users see only ready files.
+    Column("state", Text, nullable=False),
+    Column("owner", Text, nullable=False),
+    Column("purpose", Text, nullable=False),
+    Column("filename", JSON, nullable=False),
+    Column("bytes", BigInteger, nullable=False, default=0),
+    Column("created_at", Double, nullable=False, default=now()),
+    Index("files_by_state", "state", "owner", "id"),
+)
+
+file_chunks = Table(
+    "file_chunks",
+    metadata,
+    Column("file_id", Text, primary_key=True),
+    Column("number", Integer, primary_key=True),
+    Column("data", LargeBinary, nullable=False),
+)
+
+# The latest command to load or unload each model, for the supervisors that host it.
+load_commands = Table(
+    "load_commands",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("load", Boolean, nullable=False),
+    Column("issued_at", Double, nullable=False, default=now()),
+)
+
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    # The batch lines that it should hold at once.
+    Column("capacity", Integer, nullable=False),
+    Column("started_at", Double, nullable=False, default=now()),
+    Column("expires_at", Double, nullable=False),
+    # What /v1/workers shows: host, pid, device, memory, the reason for a failed load.
+    Column("details", JSON, nullable=False),
+)
+
+# A row for each model of each `inferq up` or `inferq worker`, so that a model is known while no worker runs it.
+supervisors = Table(
+    "supervisors",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("state", Text, nullable=False),
+    Column("resident", Boolean, nullable=False),
+    Column("applied_command_at", Double, nullable=False),
+    Column("error", NullableJson),
+    Column("possible_kinds", JSON, nullable=False),
+    Column("kinds", JSON, nullable=False),
+    Column("device", Text),
+    Column("memory_bytes", BigInteger),
+    Column("vram_bytes", BigInteger),
+    Column("expires_at", Double, nullable=False),
+)
+
+api_keys = Table(
+    "api_keys",
+    metadata,
+    # The owner of the key's jobs, files and batches.
+    Column("id", Text, primary_key=True),
+    Column("name", Text, nullable=False),
+    Column("digest", Text, nullable=False),
+    Column("admin", Boolean, nullable=False),
+    Column("created_at", Double, nullable=False),
+    Column("revoked_at", Double),
+)
+
+webhooks = Table(
+    "webhooks",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("owner", Text, nullable=False),
+    Column("url", JSON, nullable=False),
+    Column("event", Text, nullable=False),
+    Column("subject_id", Text, nullable=False),
+    Column("tries", Integer, nullable=False, default=0),
+    Column("created_at", Double, nullable=False, default=now()),
+    Column("due_at", Double, nullable=False, default=now()),
+    Index("webhooks_by_due_at", "due_at"),
+)
+
+webhook_secrets = Table(
+    "webhook_secrets",
+    metadata,
+    Column("owner", Text, primary_key=True),
+    Column("secret", Text, nullable=False),
+)
+
+counters = Table(
+    "counters",
+    metadata,
+    Column("model", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    Column("total", Double, nullable=False),
+)

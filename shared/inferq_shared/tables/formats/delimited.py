@@ -1,0 +1,114 @@
+"""CSV and TSV."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from inferq_shared.errors import InferqError
+from inferq_shared.limits import MAX_FILE_BYTES
+from inferq_shared.tables.formats.text import open_text
+from inferq_shared.tables.table import HEAD_ROWS, Added, Table, as_text, find_header, joined, width
+
+_SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(\r\n|\r|\n)', re.IGNORECASE)
+_FORMULA = re.compile(r"\s*[=+\-@]")
+_NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]+)*|\.[0-9]+)([eE][+-]?[0-9]+)?%?")
+_HEAD_CHARS = 2**20
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """The defaults are what Excel opens properly: without a BOM it assumes a legacy encoding."""
+
+    delimiter: str = ","
+    encoding: str = "utf-8-sig"
+    newline: str = "\r\n"
+    sep_line: str = ""
+
+
+@dataclass
+class Delimited(Table):
+    dialect: Dialect = Dialect()
+    suffix: str = ""
+
+
+def read(path: Path, names: Collection[str], encoding: str | None) -> Delimited:
+    csv.field_size_limit(MAX_FILE_BYTES)
+    with open_text(path, encoding, newline="") as file:
+        text = file.read()
+    if sep := _SEP_LINE.match(text):
+        text, delimiter = text[sep.end() :], sep[1]
+    else:
+        candidates = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
+        delimiter = max(candidates, key=lambda candidate: _fit(text[:_HEAD_CHARS], candidate, names))
+    rows = _rows(path, text, delimiter)
+    header, _ = find_header(rows, names)
+    newline = re.search(r"\r\n|\r|\n", text)
+    dialect = Dialect(
+        delimiter,
+        # A legacy encoding cannot hold every answer.
+        Dialect.encoding if encoding else file.encoding,
+        newline[0] if newline else Dialect.newline,
+        sep[0] if sep else "",
+    )
+    columns = rows[header] if rows else []
+    table = Delimited(columns, rows[header + 1 :], rows[:header], dialect=dialect, suffix=path.suffix.lower())
+    for index, row in enumerate(table.rows):
+        if len(row) > len(columns) and width(row) > len(columns):
+            raise InferqError(
+                f"{path}: row {table.number(index)} has {width(row)} values, and the header on row {header + 1} has "
+                f"{len(columns)}. Put quotes around values that hold {delimiter!r}, or name every column."
+            )
+        del row[len(columns) :]
+    return table
+
+
+def write(path: Path, table: Table, added: Added, suffix: str) -> None:
+    same_kind = isinstance(table, Delimited) and table.suffix == suffix
+    dialect = (
+        table.dialect if isinstance(table, Delimited) and same_kind else Dialect("\t" if suffix == ".tsv" else ",")
+    )
+    # The csv module quotes only those line breaks that its terminator holds, so the terminator is swapped afterwards.
+    line = io.StringIO()
+    writer = csv.writer(line, delimiter=dialect.delimiter, lineterminator="\r\n")
+    with path.open("w", encoding=dialect.encoding, newline="") as file:
+        file.write(dialect.sep_line)
+        for old, new in joined(table, added):
+            writer.writerow([*map(as_text, old), *map(_inert, new)])
+            file.write(line.getvalue().removesuffix("\r\n") + dialect.newline)
+            line.seek(0)
+            line.truncate()
+
+
+def _inert(value: Any) -> str:
+    """A spreadsheet would run a model's answer that looks like a formula."""
+    text = as_text(value)
+    return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
+
+
+def _parse(text: str, delimiter: str, **options: Any) -> Iterator[list[str]]:
+    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **options)
+
+
+def _fit(head: str, delimiter: str, names: Collection[str]) -> tuple[int, int, int]:
+    """The right delimiter shows the prompt's columns in a wide header that no row overflows."""
+    rows = list(itertools.islice(_parse(head, delimiter), HEAD_ROWS))
+    header, found = find_header(rows, names)
+    columns = len(rows[header]) if rows else 0
+    return found, columns, -sum(len(row) > columns for row in rows[header:])
+
+
+def _rows(path: Path, text: str, delimiter: str) -> list[list[str]]:
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows.extend(_parse(text, delimiter, strict=True))
+        return rows
+    if delimiter == "\t":
+        # Spreadsheets quote TSV as they do CSV. To most other programs, a quote in it is only a character.
+        return list(_parse(text, delimiter, quoting=csv.QUOTE_NONE))
+    raise InferqError(f'{path}: row {len(rows) + 1} has a stray or unclosed quote. Within a value, write " as "".')

@@ -1,0 +1,1 @@
+"""`inferq up` and `inferq worker`: child processes, replicas, loading on demand and memory budgets."""

@@ -1,0 +1,229 @@
+"""`inferq batch` against the real stack. tests/shared/test_tables.py has the file formats."""
+
+import csv
+import json
+import signal
+import subprocess
+from functools import partial
+
+import pytest
+
+from harness import INFERQ, environment, inferq, jsonl, line, until
+from inferq.batch import parts
+from inferq.batch.pending import load_pending
+from inferq.batch.run import run
+from inferq.connection import Connection
+from inferq_shared.errors import InferqError
+from inferq_shared.tables.options import BatchOptions
+from scripted import chat, script
+
+
+@pytest.fixture(autouse=True)
+def in_a_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
+def batch(stack, tmp_path):
+    """The command without a process of its own, which takes long to start."""
+
+    def batch(source="in.csv", output="out.csv", connection=None, retry=False, force=False, detach=False, **options):
+        order = BatchOptions(tmp_path / source, tmp_path / output, **options)
+        run(connection or Connection(stack.url, None), order, detach=detach, retry=retry, force=force)
+
+    return batch
+
+
+def save(path, *prompts):
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows([["id", "prompt"], *([f"0{n}", prompt] for n, prompt in enumerate(prompts))])
+
+
+def column(path, name="answer"):
+    with path.open(newline="") as file:
+        return [row[name] for row in csv.DictReader(file)]
+
+
+def batches(stack):
+    return stack.http.get("/v1/batches", params={"limit": 1000}).json()["data"]
+
+
+@pytest.fixture
+def sent(stack):
+    """The number of lines in each batch that the test has made, oldest first."""
+    earlier = {batch["id"] for batch in batches(stack)}
+    return lambda: [b["request_counts"]["total"] for b in reversed(batches(stack)) if b["id"] not in earlier]
+
+
+def test_a_spreadsheet_is_labelled_with_a_column_for_each_property(stack, tmp_path):
+    save(tmp_path / "in.csv", script('{"id": -3, "note": "=1+1"}'))
+    (tmp_path / "s.json").write_text('{"properties": {"id": {"type": "integer"}, "note": {"type": "string"}}}')
+    arguments = ["in.csv", "--prompt", '{Prompt} like {"a": 1}', "--schema", "s.json", "-o", "out.csv", "--json"]
+    done = inferq("batch", *arguments, cwd=tmp_path, INFERQ_URL=stack.url)
+    assert (done.returncode, json.loads(done.stdout)["succeeded"]) == (0, 1)
+    assert [column(tmp_path / "out.csv", name) for name in ("id", "id_2", "note")] == [["00"], ["-3"], ["'=1+1"]]
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "out.csv", "s.json"]
+
+
+def test_an_openai_file_gives_answers_and_errors_in_input_order(stack, tmp_path):
+    bodies = [{"prompt": script(f"r{n}") + "<|answer|>", "top_p": 5 if n % 7 == 3 else 1} for n in range(30)]
+    (tmp_path / "in.jsonl").write_bytes(jsonl(line(30 - n, body, "/v1/completions") for n, body in enumerate(bodies)))
+    done = inferq("batch", "in.jsonl", "-o", "out.jsonl", "--url", f"{stack.url}/v1", cwd=tmp_path)
+    records = [json.loads(text) for text in (tmp_path / "out.jsonl").read_text().splitlines()]
+    assert [record["custom_id"] for record in records] == [str(30 - n) for n in range(30)]
+    assert [bool(record["error"]) for record in records] == [n % 7 == 3 for n in range(30)]
+    assert (done.returncode, "26 of 30" in done.stderr, "top_p" in done.stderr) == (1, True, True)
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_the_same_command_picks_up_its_batch(stack, tmp_path, gate, batch, sent, ending):
+    save(tmp_path / "in.csv", script({"wait": gate}, "late"))
+    # A test run that was started in the background would pass on its deafness to Ctrl-C.
+    hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    command = [*INFERQ, "batch", "in.csv", "-o", "out.csv", "--url", stack.url]
+    with subprocess.Popen(command, env=environment(), preexec_fn=hearing) as first:
+        try:
+            until(sent)
+            with pytest.raises(InferqError, match="Another inferq batch"):
+                batch()
+        finally:
+            first.send_signal(ending)
+    gate.touch()
+    batch()
+    assert (first.returncode != 0, column(tmp_path / "out.csv"), sent()) == (True, ["late"], [1])
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["gate", "in.csv", "out.csv"]
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), InferqError("The line dropped.", "unavailable")])
+def test_a_batch_whose_creation_is_never_confirmed_is_not_sent_again(stack, tmp_path, batch, sent, fault):
+    faults = [fault]
+
+    class Unlucky(Connection):
+        def call(self, method, path, **options):
+            reply = super().call(method, path, **options)
+            if path == "/v1/batches" and faults:
+                raise faults.pop()
+            return reply
+
+    save(tmp_path / "in.csv", script("once"))
+    try:
+        batch(connection=Unlucky(stack.url, None))
+    except KeyboardInterrupt:
+        batch()
+    assert (faults, column(tmp_path / "out.csv"), sent()) == ([], ["once"], [1])
+
+
+def test_a_cut_off_answer_fails_and_is_retried_alone_with_more_tokens(tmp_path, batch, sent):
+    out = tmp_path / "out.csv"
+    save(tmp_path / "in.csv", script("a"), script("a long answer"), script("b"))
+    with pytest.raises(InferqError, match=r"1 failed.*row 3: The answer was cut off"):
+        batch(fields={"max_tokens": 4})
+    assert (column(out), [bool(error) for error in column(out, "error")]) == (["a", "", "b"], [False, True, False])
+    with pytest.raises(InferqError, match="--retry-failed"):
+        batch(fields={"max_tokens": 4})
+    written = out.read_bytes()
+    out.write_text("edited")
+    with pytest.raises(InferqError, match="--force"):
+        batch(retry=True)
+    out.write_bytes(written)
+    batch(retry=True)
+    assert (column(out), sent()) == (["a", "a long answer", "b"], [3, 1])
+
+
+def test_a_detached_run_is_collected_later_and_sends_only_rows_added_since(tmp_path, batch, sent, gate):
+    save(tmp_path / "in.csv", script({"wait": gate}, "a"))
+    batch(detach=True)
+    assert not (tmp_path / "out.csv").exists()
+    gate.touch()
+    save(tmp_path / "in.csv", script("new"), script({"wait": gate}, "a"))
+    batch()
+    assert (column(tmp_path / "out.csv"), sent()) == (["new", "a"], [1, 1])
+
+
+def test_another_prompt_replaces_an_unfinished_run_only_by_force(stack, tmp_path, batch, gate):
+    save(tmp_path / "in.csv", script({"wait": gate}))
+    batch(detach=True)
+    (part,) = load_pending(tmp_path / "out.csv.pending").parts
+    with pytest.raises(InferqError, match="differs in: prompt"):
+        batch(prompt='["{id}"]')
+    batch(prompt='["{id}"]', force=True)
+    assert (column(tmp_path / "out.csv"), stack.ended_batch(part.batch_id).status) == (["00"], "cancelled")
+
+
+@pytest.mark.parametrize(("limit", "value"), [("MAX_BATCH_LINES", 2), ("MAX_FILE_BYTES", 300)])
+def test_rows_past_one_batchs_limit_go_into_several(tmp_path, batch, sent, monkeypatch, limit, value):
+    monkeypatch.setattr(parts, limit, value)
+    save(tmp_path / "in.csv", *map(script, "abcde"))
+    batch()
+    assert (column(tmp_path / "out.csv"), sent()) == (list("abcde"), [2, 2, 1])
+
+
+def test_several_models_answer_side_by_side_up_to_the_limit(tmp_path, batch, sent):
+    save(tmp_path / "in.csv", script("yes"), script("no"), script("yes"))
+    batch(models=["scripted", "scripted:thinking"], choices="yes, no", limit=2)
+    for name in ("answer (scripted)", "answer (scripted:thinking)"):
+        assert column(tmp_path / "out.csv", name) == ["yes", "no", ""]
+    assert sent() == [4]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"source": "missing.csv"}, "missing.csv"),
+        ({"output": "taken.csv"}, "--force"),
+        ({"output": "in.csv", "force": True}, "Name a new file"),
+        ({"output": "no/folder.csv"}, "no/folder.csv"),
+        ({"output": "out.pdf"}, "must end in"),
+        ({"output": "pictures"}, "needs an image model"),
+        ({"models": ["other"]}, "The models are: scripted"),
+        ({"fields": {"temperature": 9}}, "temperature"),
+        ({"retry": True}, "No failed lines"),
+        ({"source": "broken.jsonl", "output": "out"}, "Line 2"),
+        ({"source": "twice.jsonl", "output": "out"}, "Line 2 repeats"),
+        ({"source": "twice.jsonl", "output": "out", "system": "Be brief."}, "their own models and options"),
+    ],
+)
+def test_a_mistake_is_named_before_anything_is_sent_or_written(tmp_path, batch, sent, options, cause):
+    good = line(1, chat("a"))
+    files = {
+        "in.csv": b"prompt\na",
+        "taken.csv": b"",
+        "broken.jsonl": jsonl([good, []]),
+        "twice.jsonl": jsonl([good] * 2),
+    }
+    for name, data in files.items():
+        (tmp_path / name).write_bytes(data)
+    with pytest.raises(InferqError, match=cause):
+        batch(**options)
+    assert ({path.name: path.read_bytes() for path in tmp_path.iterdir()}, sent()) == (files, [])
+
+
+def test_a_deleted_job_fails_its_own_row_and_moves_no_other_answer(stack, tmp_path, batch):
+    save(tmp_path / "in.csv", *map(script, "abc"))
+    batch(detach=True)
+    (part,) = load_pending(tmp_path / "out.csv.pending").parts
+    stack.ended_batch(part.batch_id)
+    stack.http.delete(f"/v1/jobs/{stack.jobs(batch_id=part.batch_id)[-1]['id']}").raise_for_status()
+    with pytest.raises(InferqError, match="row 2: Its job was deleted"):
+        batch()
+    assert column(tmp_path / "out.csv") == ["", "b", "c"]
+    batch(retry=True)
+    assert column(tmp_path / "out.csv") == ["a", "b", "c"]
+
+
+def test_other_rows_or_a_gateway_without_the_batch_end_a_run_only_by_force(stack, tmp_path, batch):
+    save(tmp_path / "in.csv", script("january"))
+    batch(detach=True)
+    receipt = (tmp_path / "out.csv.pending").read_bytes()
+    save(tmp_path / "in.csv", script("february"))
+    with pytest.raises(InferqError, match="differs in: every row"):
+        batch()
+    save(tmp_path / "in.csv", script("january"))
+    (part,) = load_pending(tmp_path / "out.csv.pending").parts
+    stack.http.delete(f"/v1/batches/{stack.ended_batch(part.batch_id).id}").raise_for_status()
+    with pytest.raises(InferqError, match="--url and API key"):
+        batch()
+    assert (tmp_path / "out.csv.pending").read_bytes() == receipt
+    (tmp_path / "out.csv.partial").write_text("mine")
+    batch(force=True)
+    assert (column(tmp_path / "out.csv"), (tmp_path / "out.csv.partial").read_text()) == (["january"], "mine")

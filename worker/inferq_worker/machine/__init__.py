@@ -1,0 +1,1 @@
+"""A worker's share of the machine: cores, GPUs and memory."""

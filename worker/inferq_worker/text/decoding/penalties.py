@@ -1,0 +1,69 @@
+"""Changes to the logits that depend on the request and on the tokens so far."""
+
+from array import array
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferq_shared.protocol.text.requests import TextRequest
+from inferq_worker.text.model import Logits
+
+
+class Penalties:
+    """Presence and frequency count the answer, as OpenAI's do. The other two count the prompt too, as transformers'."""
+
+    def __init__(self, request: TextRequest, prompt_tokens: int) -> None:
+        self._request = request
+        self._prompt_tokens = prompt_tokens
+        self._tokens = array("q")
+        self._seen: set[int] = set()
+        self._places: dict[int, int] = {}
+        self._counts = np.zeros(0, np.float32)
+        self._biased = np.array(list(request.logit_bias), np.int64)
+        self._biases = np.array(list(request.logit_bias.values()), np.float32)
+
+    @staticmethod
+    def wanted(request: TextRequest) -> bool:
+        additive = request.logit_bias or request.presence_penalty or request.frequency_penalty
+        return bool(additive or request.repetition_penalty != 1 or request.no_repeat_ngram_size)
+
+    def apply(self, logits: Logits, tokens: list[int]) -> None:
+        """In place. Forbidden tokens are already at minus infinity."""
+        request = self._request
+        self._read(tokens, len(logits))
+        # A tokenizer may have more tokens than the model has rows of logits.
+        in_range = self._biased < len(logits)
+        logits[self._biased[in_range]] += self._biases[in_range]
+        if request.repetition_penalty != 1:
+            seen = np.fromiter(self._seen, np.int64)
+            scores = logits[seen]
+            logits[seen] = np.where(
+                scores < 0, scores * request.repetition_penalty, scores / request.repetition_penalty
+            )
+        logits[list(self._places)] -= request.presence_penalty + request.frequency_penalty * self._counts
+        if size := request.no_repeat_ngram_size:
+            banned = _followers(np.frombuffer(self._tokens, np.int64), size - 1)
+            banned = banned[(banned >= 0) & (banned < len(logits))]
+            scores, logits[banned] = logits[banned], -np.inf
+            # A grammar may leave nothing else, and then it prevails.
+            if logits.max() == -np.inf:
+                logits[banned] = scores
+
+    def _read(self, tokens: list[int], rows: int) -> None:
+        start = len(self._tokens)
+        self._tokens.extend(tokens[start:])
+        self._seen.update(token for token in set(tokens[start:]) if 0 <= token < rows)
+        for token in tokens[max(start, self._prompt_tokens) :]:
+            self._counts *= self._request.penalty_decay
+            if self._places.setdefault(token, len(self._places)) == len(self._counts):
+                self._counts = np.append(self._counts, np.float32(0))
+            self._counts[self._places[token]] += 1
+
+
+def _followers(tokens: NDArray[np.int64], length: int) -> NDArray[np.int64]:
+    """What came after each earlier occurrence of the last `length` tokens. An index would take a kilobyte a token."""
+    places = np.arange(length, len(tokens))
+    for back in range(1, length + 1):
+        if len(places):
+            places = places[tokens[places - back] == tokens[-back]]
+    return tokens[places]

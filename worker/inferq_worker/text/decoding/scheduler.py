@@ -1,0 +1,258 @@
+"""Continuous batching with chunked prefill. A step admits what fits, feeds the engine once, and records the tokens."""
+
+import bisect
+import itertools
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
+from typing import NamedTuple, cast
+
+from inferq_shared.errors import InferqError, describe
+from inferq_shared.process import log_failure
+from inferq_worker.text.decoding.drafts import AcceptanceRates, Drafter
+from inferq_worker.text.decoding.sequence import Sequence
+from inferq_worker.text.decoding.slots import Slots
+from inferq_worker.text.model import Engine, Feed, Logits
+
+log = logging.getLogger(__name__)
+
+# Admission reserves memory for this much of an answer. Reserving a whole context for each job that sets no
+# limit would leave most slots empty; if longer answers do exhaust memory, the newest job is paused.
+_RESERVED_ANSWER_TOKENS = 256
+# A job waits a step for another's prefix only if that saves this many tokens.
+_WORTH_WAITING_TOKENS = 8
+
+_order = attrgetter("order")
+
+
+class Prefix(NamedTuple):
+    slot: int | None
+    length: int
+
+
+class Scheduler:
+    def __init__(
+        self, engine: Engine, step_tokens: int, draft_tokens: int = 0, max_drafting_jobs: float = math.inf
+    ) -> None:
+        self._engine = engine
+        self._max_running = engine.slots // 2
+        self._step_tokens = step_tokens
+        self._slots = Slots(engine)
+        # A wrong draft has to be taken back.
+        self._draft_tokens = draft_tokens if engine.rewinds else 0
+        self._max_drafting_jobs = max_drafting_jobs
+        self._acceptance: defaultdict[tuple[str, bool], AcceptanceRates] = defaultdict(AcceptanceRates)
+        self._arrivals = itertools.count()
+        self._waiting: list[Sequence] = []
+        self._running: dict[int, Sequence] = {}
+        # Running sequences that wait for another to compute their prefix.
+        self._following: dict[Sequence, Prefix] = {}
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def add(self, sequence: Sequence) -> None:
+        sequence.arrival = next(self._arrivals)
+        if self._draft_tokens:
+            sequence.drafter = Drafter(sequence.tokens, self._acceptance[sequence.owner, sequence.greedy])
+        bisect.insort(self._waiting, sequence, key=_order)
+
+    def remove(self, sequence: Sequence) -> None:
+        if sequence.slot in self._running:
+            self._release(sequence)
+        else:
+            self._waiting.remove(sequence)
+
+    def step(self) -> list[Sequence]:
+        """Returns the sequences that gained a token or failed. Those that ended have left the scheduler."""
+        self._admit()
+        feeds = self._choose()
+        while sum(len(feed.tokens) for feed in feeds) > self._engine.free_tokens:
+            if not self._slots.evict():
+                self._pause(max(self._running.values(), key=_order))
+                feeds = self._choose()
+        changed = self._run(feeds) if feeds else []
+        for sequence, prefix in list(self._following.items()):
+            if self._is_computed(prefix):
+                del self._following[sequence]
+                self._share(sequence, prefix)
+        for sequence in changed:
+            if sequence.ended:
+                self._release(sequence)
+        return changed
+
+    def _admit(self) -> None:
+        while self._waiting and self._unread_ahead_of(self._waiting[0]) < self._step_tokens:
+            sequence = self._waiting[0]
+            prefix = self._best_prefix(sequence)
+            if self._make_room(sequence, prefix):
+                self._start(self._waiting.pop(0), prefix)
+            elif (last := max(self._running.values(), key=_order)).priority > sequence.priority:
+                self._pause(last)
+            else:
+                return
+
+    def _unread_ahead_of(self, sequence: Sequence) -> int:
+        ahead = (s for s in self._running.values() if s.priority <= sequence.priority and s not in self._following)
+        return sum(len(s.tokens) - s.computed - 1 for s in ahead)
+
+    def _best_prefix(self, sequence: Sequence) -> Prefix:
+        best = Prefix(None, 0)
+        coming = []
+        longest = 0
+        # The last token is always computed, for its logits.
+        for slot, length in self._slots.matches(sequence.owner, sequence.tokens[:-1], lambda: best.length):  # noqa: B023
+            holder = self._running.get(slot)
+            computed = holder.computed if holder else self._slots.length(slot)
+            longest = max(longest, length)
+            if holder and computed < length and holder.priority <= sequence.priority:
+                coming.append(Prefix(slot, length))
+            if min(length, computed) > best.length and (computed <= length or self._engine.rewinds):
+                best = Prefix(slot, min(length, computed))
+        for prefix in coming:
+            if prefix.length >= best.length + _WORTH_WAITING_TOKENS:
+                best = prefix
+        # This is the second job with a prefix that could not be reused. It saves a snapshot for the third.
+        sequence.snapshots = {longest} if longest >= best.length + _WORTH_WAITING_TOKENS else set()
+        return best
+
+    def _make_room(self, sequence: Sequence, prefix: Prefix) -> bool:
+        if len(self._running) == self._max_running:
+            return False
+        needed = _reserved_length(sequence) - prefix.length
+        for other in self._running.values():
+            needed += _reserved_length(other) - self._following.get(other, Prefix(None, other.computed)).length
+        while needed > self._engine.free_tokens:
+            if not self._slots.evict(keep=prefix.slot):
+                # A sequence on its own always fits, once the prefix that it came from is evicted too.
+                return not self._running
+        return True
+
+    def _start(self, sequence: Sequence, prefix: Prefix) -> None:
+        sequence.slot = self._slots.take(sequence.owner, sequence.tokens, keep=prefix.slot)
+        sequence.started_at = sequence.started_at or time.monotonic()
+        self._running[sequence.slot] = sequence
+        if self._is_computed(prefix):
+            self._share(sequence, prefix)
+        else:
+            self._following[sequence] = prefix
+            self._running[cast(int, prefix.slot)].snapshots.add(prefix.length)
+
+    def _is_computed(self, prefix: Prefix) -> bool:
+        return prefix.slot not in self._running or self._running[prefix.slot].computed >= prefix.length
+
+    def _share(self, sequence: Sequence, prefix: Prefix) -> None:
+        if prefix.slot is not None:
+            sequence.computed = self._engine.share(prefix.slot, sequence.slot, prefix.length)
+            self._slots.touch(prefix.slot)
+        if len(sequence.tokens) == sequence.prompt_tokens:
+            sequence.cached_tokens = sequence.computed
+
+    def _choose(self) -> list[Feed]:
+        """A token for every sequence that is answering, and up to `step_tokens` of prompts."""
+        feeds = []
+        budget = self._step_tokens
+        running = sorted(self._running.values(), key=_order)
+        for sequence in running:
+            if sequence.priority > running[0].priority:
+                # Each of a more urgent job's tokens waits for the whole step.
+                budget = min(budget, self._step_tokens // 4)
+            unread = len(sequence.tokens) - sequence.computed
+            count = 1 if unread == 1 else self._chunk_length(sequence, max(0, min(unread, budget)))
+            if count and sequence not in self._following:
+                budget -= count if unread > 1 else 0
+                tokens = sequence.tokens[sequence.computed : sequence.computed + count]
+                draft = self._draft(sequence) if count == unread else []
+                logits = int(count == unread) + len(draft)
+                feeds.append(Feed(sequence.slot, sequence.computed, tokens + draft, logits, sequence.tiles))
+        return feeds
+
+    def _draft(self, sequence: Sequence) -> list[int]:
+        room = min(self._draft_tokens, sequence.max_length - len(sequence.tokens) - 1)
+        return (
+            sequence.drafter.draft(room) if sequence.drafter and len(self._running) <= self._max_drafting_jobs else []
+        )
+
+    def _chunk_length(self, sequence: Sequence, allowed: int) -> int:
+        """Stop at the next snapshot, and never inside a tile."""
+        start, tokens = sequence.computed, sequence.tokens
+        end = start + allowed
+        while start < end < len(tokens) and tokens[end] < 0 and tokens[end] == tokens[end - 1]:
+            end += 1
+        if not self._engine.rewinds:
+            end = min([end, *(length for length in sequence.snapshots if length > start)])
+        return end - start
+
+    def _run(self, feeds: list[Feed]) -> list[Sequence]:
+        try:
+            rows = self._engine.feed(feeds)
+        except Exception as error:
+            if len(feeds) == 1:
+                return [self._fail(self._running[feeds[0].slot], error)]
+        else:
+            return self._record(feeds, rows)
+        # Run them one by one, so that only the job at fault fails.
+        return [sequence for feed in feeds for sequence in self._run([feed])]
+
+    def _record(self, feeds: list[Feed], rows: Logits) -> list[Sequence]:
+        changed = []
+        for feed in feeds:
+            sequence = self._running[feed.slot]
+            known = len(feed.tokens) - max(0, feed.logits - 1)
+            sequence.computed += known
+            if not self._engine.rewinds and sequence.computed in sequence.snapshots:
+                self._slots.snapshot(feed.slot, sequence.tokens[: sequence.computed])
+            if feed.logits:
+                changed.append(sequence)
+                _advance(sequence, rows[: feed.logits], feed.tokens[known:])
+                rows = rows[feed.logits :]
+        return changed
+
+    def _fail(self, sequence: Sequence, error: Exception) -> Sequence:
+        log_failure(log, "The engine failed", error)
+        # An engine that cannot compute even one token is itself broken, as after a CUDA fault, and would fail
+        # every job in the queue. That error is left to end the worker, and the jobs run on the next one.
+        self._engine.feed([Feed(sequence.slot, 0, [0], logits=1)])
+        sequence.computed = 0
+        sequence.error = InferqError(f"The engine failed: {describe(error)}", "engine_error")
+        return sequence
+
+    def _pause(self, sequence: Sequence) -> None:
+        """Send a sequence back to wait. It keeps its answer so far, and its slot becomes a cached prefix."""
+        self._release(sequence)
+        bisect.insort(self._waiting, sequence, key=_order)
+
+    def _release(self, sequence: Sequence) -> None:
+        slot = sequence.slot
+        del self._running[slot]
+        self._following.pop(sequence, None)
+        self._slots.cache(slot, sequence.tokens[: sequence.computed])
+        sequence.slot, sequence.computed = -1, 0
+        for follower in [other for other, prefix in self._following.items() if prefix.slot == slot]:
+            self._pause(follower)
+
+
+def _advance(sequence: Sequence, rows: Logits, draft: Iterable[int]) -> None:
+    """Sample as if there were no draft. While the answer agrees with it, the next logits are already there."""
+    try:
+        sequence.advance(rows[0])
+        for guess, logits in zip(draft, rows[1:], strict=True):
+            if sequence.ended or sequence.tokens[sequence.computed] != guess:
+                break
+            sequence.computed += 1
+            # A grammar may have forced the token after it.
+            if sequence.computed == len(sequence.tokens):
+                sequence.advance(logits)
+    except InferqError as error:
+        sequence.error = error
+    except Exception as error:
+        log_failure(log, "Sampling failed", error)
+        sequence.error = InferqError(f"Sampling failed: {describe(error)}", "engine_error")
+
+
+def _reserved_length(sequence: Sequence) -> int:
+    return min(sequence.max_length, len(sequence.tokens) + _RESERVED_ANSWER_TOKENS)

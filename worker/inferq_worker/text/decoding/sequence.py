@@ -1,0 +1,129 @@
+"""One answer's tokens on their way through the scheduler."""
+
+from collections.abc import Collection, Iterable
+
+import numpy as np
+
+from inferq_shared.errors import InferqError
+from inferq_shared.protocol.jobs import DEFAULT_OWNER, Json
+from inferq_shared.protocol.text.requests import ChatRequest, TextRequest
+from inferq_worker.text.decoding.drafts import Drafter
+from inferq_worker.text.decoding.grammar import Grammar
+from inferq_worker.text.decoding.logprobs import Logprobs
+from inferq_worker.text.decoding.penalties import Penalties
+from inferq_worker.text.decoding.sampler import Sampler
+from inferq_worker.text.model import Logits, TextModel
+from inferq_worker.text.output.parser import Output
+from inferq_worker.text.picture import Tile
+
+
+class Sequence:
+    def __init__(
+        self,
+        model: TextModel,
+        request: TextRequest,
+        prompt: list[int],
+        priority: int = 0,
+        *,
+        index: int = 0,
+        owner: str = DEFAULT_OWNER,
+        tiles: dict[int, Tile] | None = None,
+        output: Output | None = None,
+        grammar: Grammar | None = None,
+        visible_controls: Collection[int] = (),
+    ) -> None:
+        self.priority = priority
+        self.owner = owner
+        self.greedy = not request.temperature
+        # Its place among the job's choices.
+        self.index = index
+        # The prompt, then the answer so far.
+        self.tokens = list(prompt)
+        self.tiles = tiles or {}
+        self.prompt_tokens = len(prompt)
+        self.reasoning_tokens = 0
+        context = model.engine.context_tokens
+        self.max_length = min(len(prompt) + (request.max_tokens or context), context)
+        # Not yet taken by the runner.
+        self.deltas: list[Json] = []
+        self.finish_reason: str | None = None
+        self.error: InferqError | None = None
+
+        # The scheduler's bookkeeping.
+        self.arrival = 0
+        self.slot = -1
+        self.computed = 0
+        # Lengths at which to keep a copy of the slot, on an engine that cannot rewind to them.
+        self.snapshots: set[int] = set()
+        self.cached_tokens = 0
+        self.started_at: float | None = None
+        self.drafter: Drafter | None = None
+
+        chat = isinstance(request, ChatRequest)
+        self._vocabulary = model.vocabulary
+        self._end_tokens = frozenset() if request.ignore_eos else model.vocabulary.end_tokens
+        self._visible_controls = visible_controls
+        self._padded = chat and model.vocabulary.pads_first_word
+        self._output = output or Output()
+        self._grammar = grammar
+        self._penalties = Penalties(request, len(prompt)) if Penalties.wanted(request) else None
+        self._sampler = Sampler(request, index)
+        self._logprobs = (
+            None if request.alternatives is None else Logprobs(model.vocabulary, request.alternatives, chat)
+        )
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.priority, self.arrival
+
+    @property
+    def ended(self) -> bool:
+        return bool(self.finish_reason or self.error)
+
+    def advance(self, logits: Logits) -> None:
+        """Add a sampled token to the answer, and those that the grammar forces after it."""
+        scores = logits.copy() if self._grammar or self._penalties else logits
+        if self._grammar:
+            np.putmask(scores, self._grammar.forbidden(len(scores)), -np.inf)
+        if self._penalties:
+            self._penalties.apply(scores, self.tokens)
+        token = self._sampler.pick(scores)
+        self._append(token, self._logprobs.of(token, logits) if self._logprobs else None)
+        # A forced token has no logits to report.
+        if self._grammar and not self._logprobs and not self.ended:
+            self.force(self._grammar.forced())
+
+    def force(self, tokens: Iterable[int]) -> None:
+        """Add tokens that need no logits."""
+        for token in tokens:
+            if not self.ended:
+                self._sampler.skip()
+                self._append(token)
+
+    def _append(self, token: int, logprobs: Json | None = None) -> None:
+        self.tokens.append(token)
+        at_end = token in self._end_tokens
+        piece = b"" if at_end else self._piece(token)
+        if self._grammar and not at_end:
+            self._grammar.accept(token)
+        complete = at_end or bool(self._grammar and self._grammar.finished)
+        at_limit = len(self.tokens) >= self.max_length
+        was_reasoning = self._output.reasoning
+        deltas = self._output.push(piece, last=complete or at_limit)
+        self.reasoning_tokens += was_reasoning or self._output.reasoning
+        if logprobs and not at_end:
+            deltas = deltas or [{}]
+            deltas[0]["logprobs"] = logprobs
+        self.deltas += deltas
+        if complete or self._output.stopped:
+            self.finish_reason = "tool_calls" if self._output.called else "stop"
+        elif at_limit:
+            self.finish_reason = "length"
+
+    def _piece(self, token: int) -> bytes:
+        pieces = self._vocabulary.pieces
+        # A model may have more rows of logits than its vocabulary has tokens.
+        if token >= len(pieces) or (token in self._vocabulary.controls and token not in self._visible_controls):
+            return b""
+        first = len(self.tokens) == self.prompt_tokens + 1
+        return pieces[token].removeprefix(b" ") if first and self._padded else pieces[token]

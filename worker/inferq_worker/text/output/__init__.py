@@ -1,0 +1,1 @@
+"""From an answer's bytes to its deltas: reasoning, stop strings and tool calls."""

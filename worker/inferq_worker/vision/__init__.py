@@ -1,1 +1,0 @@
-"""Images in prompts: fetching, decoding and naming them by content."""
