@@ -5,8 +5,11 @@ The suite runs it briefly. At length: python tests/chaos.py --jobs 10000 --fault
 
 import argparse
 import json
+import os
 import random
 import resource
+import shutil
+import signal
 import sqlite3
 import tempfile
 import time
@@ -84,6 +87,32 @@ class Faults:
                 with suppress(psutil.NoSuchProcess):
                     child.rlimit(resource.RLIMIT_FSIZE, (limit, resource.RLIM_INFINITY))
             time.sleep(seconds)
+
+    def fail_loads(self):
+        (source := self._stack.folder / "model").write_text("raise")
+        for worker in self._stack.children("inferq_worker"):
+            worker.kill()
+        until(lambda: _insist(self._stack, "GET", "/v1/models/scripted").json()["error"])
+        source.write_text("")
+
+    def hang_up(self):
+        self._stack.process.send_signal(signal.SIGHUP)
+        assert self._stack.process.wait(60) == 0
+        self._stack.start(wait_for=None)
+
+    def clean_temp_folder(self):
+        for path in Path(self._stack.variables["TMPDIR"]).iterdir():
+            shutil.rmtree(path, ignore_errors=True)
+        self.kill_worker()
+
+    def lose_log(self):
+        """Until the next start, every process writes to a pipe that has no reader."""
+        self._stack.stop()
+        reader, writer = os.pipe()
+        os.close(reader)
+        self._stack.start(output=writer)
+        os.close(writer)
+        self.kill_worker()
 
     def _one(self, word):
         return self._rng.choice(until(lambda: self._stack.children(word)))
@@ -190,8 +219,11 @@ def run(folder, job_count, fault_count, seed, postgres=None):
         cleanup.callback(redis.kill)
         database = {"database_url": postgres.new_database()} if postgres else {}
         models = {"scripted": {**SCRIPTED["scripted"], "slots": 16, "replicas": 2}}
+        models["scripted"] |= {"engine": "fragile:load", "source": folder / "stack/model"}
         stack = Stack(folder / "stack", models, redis_url=redis.url, lease_s=LEASE_S, **database)
         cleanup.callback(stack.stop)
+        (stack.folder / "model").touch()
+        stack.variables["TMPDIR"] = cleanup.enter_context(tempfile.TemporaryDirectory())
         faults = Faults(stack.start(), redis, postgres, rng)
         kinds = faults.names()
         plan = [name for _ in range(fault_count) for name in rng.sample(kinds, len(kinds))][:fault_count]

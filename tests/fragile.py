@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import signal
+import sys
 from pathlib import Path
 
 import scripted
@@ -20,3 +21,10 @@ def load(settings, share):
     model = scripted.load(settings, share)
     on_gpu = settings.device == "cuda:0"
     return dataclasses.replace(model, device="cuda:0", vram_bytes=lambda: 2**30) if on_gpu else model
+
+
+def noisy(settings, share):
+    """Writes as a library's progress bar does."""
+    for stream in (sys.stdout, sys.stderr):
+        print("loading " * 20_000, file=stream, flush=True)
+    return scripted.load(settings, share)

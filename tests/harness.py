@@ -1,7 +1,9 @@
 """Real inferq processes for tests, and ways to talk to them."""
 
+import copy
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -94,11 +96,18 @@ class Stack:
         self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key=key or "none", max_retries=0)
         self.process = None
+        self.variables = {}
 
-    def start(self, wait_for="/ready"):
+    def start(self, wait_for="/ready", output=None, hang_up=signal.SIG_DFL):
         with self.log.open("ab") as log:
             self.process = subprocess.Popen(
-                [*INFERQ, *self.command], cwd=self.folder, env=environment(), stdout=log, stderr=log
+                [*INFERQ, *self.command],
+                cwd=self.folder,
+                env=environment(**self.variables),
+                stdout=output or log,
+                stderr=output or log,
+                # Whatever the tests themselves were started under.
+                preexec_fn=lambda: signal.signal(signal.SIGHUP, hang_up),
             )
         if wait_for:
             until(lambda: self.answers(wait_for), timeout_s=240)
@@ -120,6 +129,19 @@ class Stack:
         with suppress(psutil.NoSuchProcess):
             return [child for child in children if word in " ".join(child.as_dict(["cmdline"])["cmdline"] or ())]
         return self.children(word)
+
+    def kill(self, word):
+        until(lambda: [child for child in self.children(word) if child.status() != psutil.STATUS_ZOMBIE])[0].kill()
+
+    def as_key(self, name, *options):
+        """This stack as a new key sees it."""
+        return self.with_key(inferq("keys", "create", name, *options, cwd=self.folder).stdout.strip())
+
+    def with_key(self, key):
+        user = copy.copy(self)
+        user.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {key}"}, timeout=120)
+        user.openai = self.openai.with_options(api_key=key)
+        return user
 
     def submit(self, request, kind="chat", **options):
         response = self.http.post("/v1/jobs", json={"kind": kind, "request": request, **options})

@@ -12,7 +12,7 @@ import httpx
 import psutil
 import psycopg
 import pytest
-from redis import RedisError
+from redis import AuthenticationError, RedisError, ResponseError
 
 from harness import free_port, until
 from inferq_shared.redis.connection import connect_redis
@@ -23,10 +23,19 @@ INITDB = shutil.which("initdb") or max(Path("/usr/lib/postgresql").glob("*/bin/i
 
 
 class RedisServer:
-    def __init__(self, folder):
+    def __init__(self, folder, *options):
         self.port = free_port()
         self.url = f"redis://127.0.0.1:{self.port}/3"
-        self.command = [*redis_command_in(folder), "--unixsocket", "", "--bind", "127.0.0.1", "--port", str(self.port)]
+        self.command = [
+            *redis_command_in(folder),
+            "--unixsocket",
+            "",
+            "--bind",
+            "127.0.0.1",
+            "--port",
+            str(self.port),
+            *map(str, options),
+        ]
         self.client = connect_redis(self.url)
 
     def start(self):
@@ -40,7 +49,9 @@ class RedisServer:
 
     def _answers(self):
         with suppress(RedisError):
-            return self.client.ping()
+            with suppress(AuthenticationError, ResponseError):
+                self.client.ping()
+            return True
         return False
 
 
@@ -50,9 +61,9 @@ class Postgres:
         self.port = free_port()
         self._names = itertools.count()
         # PostgreSQL will not run as root.
-        self._user = "postgres" if os.geteuid() == 0 else None
-        if self._user:
-            shutil.chown(self.folder, self._user)
+        self.user = "postgres" if os.geteuid() == 0 else None
+        if self.user:
+            shutil.chown(self.folder, self.user)
         self._run("initdb", "--username=inferq", "--auth=trust", "--encoding=UTF8", "--no-sync")
 
     def start(self):
@@ -79,7 +90,7 @@ class Postgres:
 
     def _run(self, program, *arguments):
         command = [Path(INITDB).with_name(program), "-D", self.folder / "data", *arguments]
-        subprocess.run(command, user=self._user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, user=self.user, cwd=self.folder, check=True, stdout=subprocess.DEVNULL)
 
 
 @contextmanager
@@ -99,3 +110,21 @@ def nginx(folder, location):
             yield url
         finally:
             process.terminate()
+
+
+@contextmanager
+def pgbouncer(postgres, url):
+    """A pooler in transaction mode, with fewer servers than inferq has connections. Gives the database's URL there."""
+    if not (program := shutil.which("pgbouncer", path=f"{os.environ['PATH']}:/usr/sbin")):
+        pytest.skip("needs PgBouncer")
+    port, config = free_port(), postgres.folder / "pgbouncer.ini"
+    config.write_text(
+        f"[databases]\n* = host=127.0.0.1 port={postgres.port} user=inferq\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+        f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\ndefault_pool_size = 3\n"
+    )
+    with subprocess.Popen([program, "--quiet", config], user=postgres.user) as process:
+        try:
+            until(lambda: any(c.laddr.port == port for c in psutil.Process(process.pid).net_connections()))
+            yield url.replace(str(postgres.port), str(port))
+        finally:
+            process.kill()

@@ -1,4 +1,5 @@
 import resource
+import sys
 from contextlib import suppress
 
 import uvicorn
@@ -14,6 +15,8 @@ def main() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 2 * settings.max_subscribers)), hard))
+    # A request takes the GIL dozens of times, and by default would wait 5 ms for each while a batch is validated.
+    sys.setswitchinterval(0.0005)
     uvicorn.run(
         create_app(settings),
         host=settings.host,

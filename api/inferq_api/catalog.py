@@ -1,23 +1,23 @@
 """Which models take jobs, and how each is doing."""
 
+import shlex
 import socket
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
 from inferq_shared.errors import InferqError, wrong_kind
-from inferq_shared.protocol.jobs import Kind
+from inferq_shared.protocol.jobs import Json, Kind
 from inferq_shared.protocol.kinds import KINDS
 from inferq_shared.protocol.text.requests import THINKING_SUFFIX
 from inferq_shared.settings import ModelSettings
 from inferq_shared.store import supervisors, workers
+from inferq_shared.store.batches import Offers
 from inferq_shared.store.database import Database
 from inferq_shared.store.supervisors import SupervisorRecord
 from inferq_shared.store.workers import Worker
 
 # A model is in the first of these that a worker or a supervisor reports. So it has failed only if nobody can load it.
 _STATES = ("unloading", "ready", "loading", "unloaded", "failed")
-# A machine that could serve a model is waited for this long, before another's failure to load it ends its jobs.
-_AWAY_GRACE_S = 300
 _HOST = socket.gethostname()
 
 
@@ -31,7 +31,6 @@ class Catalog:
         supervisors: Sequence[SupervisorRecord] = (),
     ) -> None:
         self._configured = configured
-        self._known_supervisors = supervisors
         self._supervisors = [record for record in supervisors if record.alive]
         self.workers = [worker for worker in workers if worker.alive]
         self._present = [*configured, *(r.model for r in self._supervisors), *(w.model for w in self.workers)]
@@ -46,8 +45,23 @@ class Catalog:
         """Whether every resident model that is configured here or has a living worker can serve."""
         return bool(self._present) and all(self.state(name) == "ready" for name in self._present if self.resident(name))
 
-    def choose(self, kind: Kind, wanted: str | None) -> str:
-        """The model for a job: the one it asks for, or else the first configured model that takes its kind."""
+    def choose(self, kind: Kind, wanted: str | None, earlier: Offers | None = None) -> str:
+        """The model for a job: the one it asks for, or else the first configured model that takes its kind.
+
+        A model in `earlier` that has gone since still takes the job, which then waits.
+        """
+        try:
+            return self._choose(kind, wanted)
+        except InferqError:
+            for name, kinds in (earlier or {}).items():
+                if name not in self.names and kind in kinds and wanted in (None, name, name + THINKING_SUFFIX):
+                    return name
+            raise
+
+    def offers(self) -> Offers:
+        return {name: list(self.kinds(name) or self._possible_kinds(name)) for name in self.names}
+
+    def _choose(self, kind: Kind, wanted: str | None) -> str:
         if wanted is not None:
             candidates = [self.resolve(wanted)]
         else:
@@ -96,16 +110,30 @@ class Catalog:
         if "loaded" in states:
             # One machine's unloading says nothing of the model while another keeps it.
             states.discard("unloading")
-        if any(r.model == name and not r.error and r.silent_s < _AWAY_GRACE_S for r in self._known_supervisors):
-            states.discard("failed")
         return next((state for state in _STATES if state in states), "away")
 
     def load_error(self, name: str) -> InferqError | None:
-        """Why the model cannot serve, if all of its workers failed to load it."""
-        if self.state(name) != "failed":
-            return None
+        """Why the model could not be loaded, while it has failed or is being tried again."""
         reasons = [*(r.error for r in self.supervisors(name)), *(w.details.get("error") for w in self._workers(name))]
-        return InferqError(f"The model {name} could not be loaded: {next(filter(None, reasons))}", "model_load_failed")
+        if self.state(name) not in ("failed", "loading") or not (reason := next(filter(None, reasons), None)):
+            return None
+        return InferqError(f"The model {name} could not be loaded: {reason}", "model_load_failed")
+
+    def why_waiting(self, name: str) -> Json | None:
+        """Why the model's queued jobs cannot run. None if they only wait their turn."""
+        quoted = shlex.quote(name)
+        ways_out = f"move its jobs with `inferq jobs move {quoted} MODEL`, or `inferq jobs cancel --model {quoted}`."
+        if any(worker.state == "ready" for worker in self._workers(name)):
+            return None
+        if name not in self.names:
+            reason, message = "no_model", f"There is no model {name} any more. Serve it again, {ways_out}"
+        elif error := self.load_error(name):
+            reason, message = "load_failed", f"{error} It is tried again at intervals, and at `inferq load {quoted}`."
+        elif self.supervisors(name) or self._workers(name):
+            reason, message = "loading", f"The model {name} is loading."
+        else:
+            reason, message = "no_worker", f"No worker is running {name}. Start one, {ways_out}"
+        return {"reason": reason, "model": name, "message": message}
 
 
 class Catalogs:
@@ -120,9 +148,13 @@ class Catalogs:
         self._latest = self._database.read(lambda c: Catalog(self._configured, workers.known(c), supervisors.known(c)))
         return self._latest
 
+    def recent(self) -> Catalog:
+        """The dispatcher reads it every second."""
+        return self._latest or self.read()
+
     def choose_model(self, kind: Kind, wanted: str | None) -> str:
-        """The dispatcher reads the catalog every second. That is fresh enough to accept a job by, not to refuse one."""
-        if self._latest and wanted:
+        """A recent catalog is fresh enough to accept a job by, not to refuse one."""
+        if wanted:
             with suppress(InferqError):
-                return self._latest.choose(kind, wanted)
+                return self.recent().choose(kind, wanted)
         return self.read().choose(kind, wanted)

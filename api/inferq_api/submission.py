@@ -1,4 +1,4 @@
-"""Accepting a single job: checking it, storing it, and handing it to the dispatcher."""
+"""Accepting a job or a batch: checking it and storing it."""
 
 import asyncio
 import hashlib
@@ -13,12 +13,17 @@ from inferq_api.quota import Quota
 from inferq_api.services.dispatcher import Dispatcher
 from inferq_api.services.webhooks import Webhooks
 from inferq_api.timeouts import with_database_timeout
+from inferq_shared import jsontext
+from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.protocol.body import Body, RequestBody
 from inferq_shared.protocol.jobs import DEFAULT_PRIORITY, LAST_PRIORITY, Job, Json, Kind
 from inferq_shared.protocol.kinds import KINDS
-from inferq_shared.store import jobs
+from inferq_shared.store import batches, transitions
+from inferq_shared.store.batches import Batch, NewBatch
 from inferq_shared.store.database import Database
+from inferq_shared.store.dialects import Lock
+from inferq_shared.store.transitions import Idempotency, NewJob
 
 WebhookUrl = Annotated[str, Field(max_length=2048)]
 Metadata = Annotated[Json, Field(max_length=64)]
@@ -31,6 +36,7 @@ class Submission(Body):
     timeout_s: float | None = Field(None, gt=0, description="Counted from when the model starts on the job.")
     metadata: Metadata | None = None
     webhook_url: WebhookUrl | None = None
+    wait_for_model: bool = Field(True, description="If false, the job fails when its model cannot be loaded.")
 
 
 class Submitter:
@@ -58,18 +64,42 @@ class Submitter:
     def _submit(
         self, submission: Submission, owner: str, idempotency_key: str | None, parsed: RequestBody | None
     ) -> Job:
-        self._webhooks.check(submission.webhook_url)
-        parsed = parsed or KINDS[submission.kind].parse(submission.request)
-        kind = KINDS[submission.kind].validate(parsed)
-        model = self._catalogs.choose_model(kind, parsed.model)
-        self._quota.take(owner, 1)
         idempotency = None
         if idempotency_key:
-            canonical = json.dumps(submission.model_dump(exclude_defaults=True), sort_keys=True)
-            idempotency = jobs.Idempotency(idempotency_key, hashlib.sha256(canonical.encode()).hexdigest())
-        values = submission.model_dump(exclude={"request"})
-        values |= {"id": new_id("job_"), "kind": kind, "model": model, "owner": owner}
-        job, new = self._database.write(jobs.submit, values, submission.request, idempotency)
-        if new:
-            self._dispatcher.send(job)
+            canonical = json.dumps(
+                submission.model_dump(exclude_defaults=True, exclude={"wait_for_model"}), sort_keys=True
+            )
+            idempotency = Idempotency(idempotency_key, hashlib.sha256(canonical.encode()).hexdigest())
+        try:
+            new = self._admit(submission, owner, idempotency, parsed)
+        except InferqError:
+            # A job that was accepted stays accepted, whatever has become of the quota, the disk or its model.
+            if earlier := idempotency and self._database.read(transitions.submitted_earlier, owner, idempotency):
+                return earlier
+            raise
+        (job,) = self._database.write_merged(Lock.INTAKE, transitions.submit, [new])
+        self._dispatcher.wake()
         return job
+
+    def _admit(
+        self, submission: Submission, owner: str, idempotency: Idempotency | None, parsed: RequestBody | None
+    ) -> NewJob:
+        self._webhooks.check(submission.webhook_url)
+        kind = KINDS[submission.kind]
+        name = kind.validate(parsed := parsed or kind.parse(submission.request))
+        model = self._catalogs.choose_model(name, parsed.model)
+        self._database.require_room()
+        self._quota.take(owner, 1)
+        width = transitions.width_for(kind.width(parsed), len(jsontext.dump(submission.request)))
+        options = submission.model_dump(exclude={"kind", "request"})
+        return NewJob(
+            new_id("job_"), owner, name, model, submission.request, width=width, idempotency=idempotency, **options
+        )
+
+    def create_batch(self, new: NewBatch, idempotency_key: str | None) -> Batch:
+        if earlier := self._database.read(batches.created_earlier, new, idempotency_key):
+            return earlier
+        self._webhooks.check(new.webhook_url)
+        self._database.require_room()
+        self._quota.take(new.owner, 0)
+        return self._database.write(batches.create, new, idempotency_key, self._catalogs.read().offers())

@@ -66,6 +66,7 @@ class Client:
         timeout_s: float | None = None,
         metadata: Json | None = None,
         webhook_url: str | None = None,
+        wait_for_model: bool | None = None,
         idempotency_key: str | None = None,
         **fields: Any,
     ) -> Job:
@@ -77,6 +78,7 @@ class Client:
             "timeout_s": timeout_s,
             "metadata": metadata,
             "webhook_url": webhook_url,
+            "wait_for_model": wait_for_model,
         }
         # Quoted, since a header holds only ASCII.
         key = quote(idempotency_key or uuid.uuid4().hex)

@@ -16,12 +16,14 @@ class Job(jobs.Job):
 
     # While queued, its place from 1.
     position: int | None
+    # While queued, why it cannot run: `reason`, `model` and `message`. None if it only waits its turn.
+    waiting: Json | None
 
     @classmethod
     def from_json(cls, data: Json) -> Self:
         known: Json = {field.name: data.get(field.name) for field in fields(cls)}
-        # The gateway keeps these to itself.
-        known.update(owner=jobs.DEFAULT_OWNER, lost_leases=0)
+        # The gateway keeps this to itself.
+        known.update(owner=jobs.DEFAULT_OWNER)
         return cls(**known)
 
     @classmethod
@@ -30,8 +32,8 @@ class Job(jobs.Job):
         blank = {"id": "", "kind": "chat", "model": "", "priority": 0, "attempts": 0, "created_at": 0}
         return cls.from_json(blank | {"status": "failed", "error": error.to_json()})
 
-    def to_json(self, position: int | None = None) -> Json:
-        return super().to_json(position or self.position)
+    def to_json(self, position: int | None = None, waiting: Json | None = None) -> Json:
+        return super().to_json(position or self.position, waiting or self.waiting)
 
     def response(self) -> Json:
         """The OpenAI response. Raises InferqError unless the job has succeeded."""

@@ -11,6 +11,7 @@ _STATUS = {
     "not_found": 404,
     "model_not_found": 404,
     "method_not_allowed": 405,
+    "request_timeout": 408,
     "conflict": 409,
     "idempotency_conflict": 409,
     "cancelled": 409,

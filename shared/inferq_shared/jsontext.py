@@ -6,7 +6,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError, to_json
 
 from inferq_shared.errors import InferqError
-from inferq_shared.limits import MAX_JSON_DEPTH
+from inferq_shared.limits import MAX_JSON_CONTAINERS, MAX_JSON_DEPTH, MAX_JSON_VALUES
 
 # JSON allows these unescaped, but many clients split lines on them.
 _LINE_BREAKS = {char.encode(): f"\\u{ord(char):04x}".encode() for char in "\x85\u2028\u2029"}
@@ -21,6 +21,15 @@ def parse(data: bytes) -> Any:
         raise InferqError(f"Invalid JSON at character {error.pos + 1}: {error.msg}.", "invalid_json") from None
     except (ValueError, RecursionError) as error:
         raise InferqError(f"Invalid JSON: {error}.", "invalid_json") from None
+
+
+def require_parsable(data: bytes) -> None:
+    """Refuse a text that would take long to parse. Brackets and commas in strings count too, to keep this quick."""
+    if len(data) <= MAX_JSON_CONTAINERS:
+        return
+    if data.count(b"[") + data.count(b"{") > MAX_JSON_CONTAINERS or data.count(b",") > MAX_JSON_VALUES:
+        limits = f"{MAX_JSON_CONTAINERS:,} opening brackets and {MAX_JSON_VALUES:,} commas"
+        raise InferqError(f"The JSON has too many parts: the limits are {limits}.", "too_large")
 
 
 def require_storable(value: Any) -> None:

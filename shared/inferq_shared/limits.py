@@ -8,14 +8,17 @@ MAX_REQUEST_BYTES = 32 * 2**20
 MAX_BATCH_LINES = 50_000
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
+MAX_JPEG_PIXELS = 250_000_000
+# A larger picture is reduced as it is decoded. No model in use looks at more.
+MAX_KEPT_PIXELS = 2**24
 MAX_IMAGES = 32
 MAX_CHOICES = 128
-
-
-def too_large(what: str, limit_bytes: int) -> InferqError:
-    return InferqError(f"The {what} is larger than {limit_bytes // 2**20} MB.", "too_large")
-
-
+# All the images that one job fetches by URL.
+MAX_FETCHED_BYTES = 64 * 2**20
+MAX_FETCH_S = 60
+# Parsing holds the GIL, for a time that follows these counts and not the size.
+MAX_JSON_CONTAINERS = 500_000
+MAX_JSON_VALUES = 2_000_000
 MAX_JSON_DEPTH = 100
 MAX_MESSAGES = 10_000
 # Content parts, or tool calls, in one message.
@@ -28,3 +31,7 @@ MAX_GRAMMAR_CHARS = 256 * 2**10
 # The depths of a schema's distinct references, added up. llguidance follows a chain of references by recursion,
 # and overflows an 8 MB stack at about twice this.
 MAX_REFERENCE_DEPTH = 1024
+
+
+def too_large(what: str, limit_bytes: int) -> InferqError:
+    return InferqError(f"The {what} is larger than {limit_bytes // 2**20} MB.", "too_large")

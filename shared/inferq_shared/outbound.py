@@ -4,7 +4,7 @@ import asyncio
 import ipaddress
 import socket
 import ssl
-from collections.abc import AsyncIterator, Collection
+from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import asynccontextmanager
 from functools import cache
 from typing import Any
@@ -15,21 +15,47 @@ from inferq_shared.errors import InferqError, describe
 
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 _MAX_REDIRECTS = 5
+_DOWNLOADS_AT_ONCE = 8
 # IPv6 ranges whose last 32 bits are an IPv4 address that the packet ends up at.
 _WRAPPED_IPV4 = [ipaddress.IPv6Network(prefix) for prefix in ("::ffff:0:0/96", "64:ff9b::/96")]
 
 
-def download(url: str, allowed: Collection[Network], max_bytes: int, timeout_s: float) -> bytes:
+def download(
+    urls: Sequence[str], allowed: Collection[Network], max_bytes: int, total_bytes: int, timeout_s: float
+) -> list[bytes]:
+    """`max_bytes` limits each file. `total_bytes` and `timeout_s` limit all of them together."""
+    received = 0
+    at_once = asyncio.Semaphore(_DOWNLOADS_AT_ONCE)
+
+    async def read(response: httpx.Response) -> bytes:
+        nonlocal received
+        if not response.is_success:
+            raise InferqError(f"the server answered {response.status_code}")
+        data = bytearray()
+        # Raw, since a small compressed body can inflate without bound.
+        async for chunk in response.aiter_raw():
+            data += chunk
+            received += len(chunk)
+            if len(data) > max_bytes:
+                raise InferqError(f"it is larger than {max_bytes // 2**20} MB")
+            if received > total_bytes:
+                raise InferqError(f"together with the others it is larger than {total_bytes // 2**20} MB")
+        return bytes(data)
+
     async def follow(url: httpx.URL) -> bytes:
         for _ in range(_MAX_REDIRECTS + 1):
-            async with request("GET", url, allowed, {"Accept-Encoding": "identity"}) as response:
+            async with at_once, request("GET", url, allowed, {"Accept-Encoding": "identity"}) as response:
                 if not response.has_redirect_location:
-                    return await _read(response, max_bytes)
+                    return await read(response)
                 url = url.join(response.headers["location"])
         raise InferqError("it redirects too often")
 
+    async def follow_all() -> list[bytes]:
+        async with asyncio.timeout(timeout_s):
+            return await asyncio.gather(*map(follow, list(map(httpx.URL, urls))))
+
     try:
-        return asyncio.run(asyncio.wait_for(follow(httpx.URL(url)), timeout_s))
+        return asyncio.run(follow_all())
     except TimeoutError:
         raise InferqError(f"it took longer than {timeout_s:g} s") from None
     except (httpx.InvalidURL, ValueError) as error:
@@ -87,18 +113,6 @@ async def _resolve(host: str, allowed: Collection[Network]) -> list[str]:
     if not addresses:
         raise InferqError(not_public(host))
     return addresses
-
-
-async def _read(response: httpx.Response, max_bytes: int) -> bytes:
-    if not response.is_success:
-        raise InferqError(f"the server answered {response.status_code}")
-    data = bytearray()
-    # Raw, since a small compressed body can inflate without bound.
-    async for chunk in response.aiter_raw():
-        data += chunk
-        if len(data) > max_bytes:
-            raise InferqError(f"it is larger than {max_bytes // 2**20} MB")
-    return bytes(data)
 
 
 @cache

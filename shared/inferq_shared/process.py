@@ -2,17 +2,22 @@
 
 import gc
 import logging
+import signal
 import sys
 import threading
 import traceback
 from collections.abc import Callable
 
 from inferq_shared.errors import InferqError, describe
+from inferq_shared.stdio import drop_unwritable_output
 
 log = logging.getLogger(__name__)
 
 
 def run_process(name: str, main: Callable[[], None]) -> None:
+    drop_unwritable_output()
+    # A supervisor that is hung up on stops its children itself, in order.
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
     logging.basicConfig(level=logging.WARNING, format=f"%(asctime)s {name}: %(message)s", datefmt="%H:%M:%S")
     for package in ("inferq_api", "inferq_shared", "inferq_worker"):
         logging.getLogger(package).setLevel(logging.INFO)
@@ -37,7 +42,7 @@ def log_failure(logger: logging.Logger, what: str, error: BaseException) -> None
 class Loop:
     """Calls `work` on a thread of its own: when woken, and at least every `interval_s`. It outlives errors."""
 
-    def __init__(self, name: str, work: Callable[[], None], interval_s: float) -> None:
+    def __init__(self, name: str, work: Callable[[], object], interval_s: float) -> None:
         self._work = work
         self._interval_s = interval_s
         self._woken = threading.Event()

@@ -12,13 +12,11 @@ from inferq_shared.store.supervisors import SupervisorRecord
 
 
 def print_if_ready(settings: Settings, records: Sequence[SupervisorRecord], needs_key: bool) -> bool:
-    """Ready means that the gateway answers, and that every resident model has loaded or failed."""
+    """Ready means that the gateway answers, that every resident model has loaded or failed, and that not all failed."""
     url = settings.gateway_url
-    if any(record.state == "loading" for record in records if record.resident) or not _answers(url):
+    usable = next((record for record in records if not record.error), None)
+    if not usable or any(r.state == "loading" and not r.error for r in records if r.resident) or not _answers(url):
         return False
-    if not (usable := next((record for record in records if record.state != "failed"), None)):
-        print("No model could be loaded, so every job will fail. Press Ctrl-C, and fix the cause above.", flush=True)
-        return True
     kind = KINDS[(usable.kinds or usable.possible_kinds)[0]]
     key = ' -H "Authorization: Bearer $INFERQ_API_KEY"' if needs_key else ""
     curl = f"curl -sN {url}{kind.endpoint}{key} -d {shlex.quote(json.dumps({'model': usable.model, **kind.example}))}"

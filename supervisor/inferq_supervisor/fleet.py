@@ -1,5 +1,6 @@
 """Keeps this machine's workers in step with the settings, the commands and the queued work."""
 
+import math
 import sys
 import time
 from contextlib import suppress
@@ -8,7 +9,7 @@ from sqlalchemy import Connection
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import Settings
-from inferq_shared.store import activity, supervisors, workers
+from inferq_shared.store import activity, queues, supervisors, transitions, workers
 from inferq_shared.store.activity import ModelActivity
 from inferq_shared.store.database import Database
 from inferq_shared.store.supervisors import SupervisorRecord
@@ -16,6 +17,8 @@ from inferq_supervisor.budget import plan
 from inferq_supervisor.hosted_model import HostedModel
 from inferq_supervisor.processes import ProcessGroup
 from inferq_supervisor.sizes import MemoryUse, budget_for, require_room, size_of
+
+_SUSPENSION_S = 2
 
 
 class Fleet:
@@ -33,15 +36,17 @@ class Fleet:
         self._announced: object = None
         self._renew_at = 0.0
         self._database_away = False
+        # Workers that have ended and are yet to be reported, and whether each crashed.
+        self._exits: dict[str, bool] = {}
+        self._polled_at = time.monotonic()
+        self._resumed_at = -math.inf
 
     def reconcile(self) -> None:
-        for model in self._models.values():
-            for replica in model.replicas:
-                replica.poll()
+        self._note_exits()
         try:
-            dead = self._observe()
+            self._observe()
             self._rearrange()
-            self._announce(dead)
+            self._announce()
             self._database_away = False
         except InferqError as error:
             if not self._database_away:
@@ -59,18 +64,26 @@ class Fleet:
         with suppress(InferqError):
             self._database.write(supervisors.mark_stopped, [model.record_id for model in self._models.values()])
 
-    def _observe(self) -> list[str]:
-        """Returns the workers that have died without saying so."""
+    def _note_exits(self) -> None:
+        now = time.monotonic()
+        if now - self._polled_at > self._settings.hang_timeout_s + _SUSPENSION_S:
+            self._resumed_at = now
+        self._polled_at = now
+        for model in self._models.values():
+            for replica in model.replicas:
+                if replica.poll():
+                    # After a long suspension, a worker's watchdog takes the gap for a hang.
+                    self._exits[replica.worker_id] = replica.crashed and now - self._resumed_at > _SUSPENSION_S
+
+    def _observe(self) -> None:
         models = self._models.values()
         rows = {row.id: row for row in self._database.read(workers.known)}
         commands = self._database.read(supervisors.commands)
         # A resident model's work decides nothing, unless this turn brings the command to unload it.
         watched = [m.name for m in models if not m.resident or (m.name in commands and not commands[m.name].load)]
         activities = self._database.read(activity.of_models, watched)
-        dead = [replica.worker_id for model in models for replica in model.replicas if replica.dead]
         for model in models:
             model.observe(rows, commands.get(model.name), activities.get(model.name, ModelActivity()))
-        return [worker_id for worker_id in dead if worker_id in rows and rows[worker_id].alive]
 
     def _rearrange(self) -> None:
         sizes = {name: size_of(self._settings, name, model.memory_use) for name, model in self._models.items()}
@@ -82,11 +95,12 @@ class Fleet:
         for name in decided.load:
             self._models[name].load()
 
-    def _announce(self, dead: list[str]) -> None:
+    def _announce(self) -> None:
         records = self.records()
         states = [(record.state, record.applied_command_at, record.kinds) for record in records]
-        if dead or states != self._announced or time.monotonic() >= self._renew_at:
-            self._database.write(_write_records, records, dead, self._settings.lease_s)
+        if self._exits or states != self._announced or time.monotonic() >= self._renew_at:
+            self._database.write(_write_records, records, self._exits, self._settings.lease_s)
+            self._exits = {}
             self._announced, self._renew_at = states, time.monotonic() + self._settings.lease_s / 3
 
 
@@ -96,8 +110,13 @@ def _earlier_memory_use(connection: Connection) -> dict[str, MemoryUse]:
     return found | {w.model: MemoryUse.of(w.details) for w in workers.known(connection) if "kinds" in w.details}
 
 
-def _write_records(connection: Connection, records: list[SupervisorRecord], dead: list[str], lease_s: float) -> None:
+def _write_records(
+    connection: Connection, records: list[SupervisorRecord], exits: dict[str, bool], lease_s: float
+) -> None:
     for record in records:
         supervisors.announce(connection, record, lease_s)
-    if dead:
-        workers.mark_stopped(connection, dead)
+    for worker_id, crashed in exits.items():
+        workers.mark_stopped(connection, [worker_id])
+        # Its jobs need not wait for their leases to end.
+        transitions.requeue_from(connection, worker_id, crashed)
+        queues.hold_back(connection, worker_id)

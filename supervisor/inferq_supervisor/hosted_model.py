@@ -14,6 +14,8 @@ from inferq_supervisor.processes import ProcessGroup
 from inferq_supervisor.replica import Replica
 from inferq_supervisor.sizes import MemoryUse
 
+_FIRST_RETRY_S, _LONGEST_RETRY_S = 2, 120
+
 
 class HostedModel:
     def __init__(
@@ -35,6 +37,9 @@ class HostedModel:
         self._active_at = time.monotonic()
         self._wanted_at: float | None = None
         self._loaded_at: float | None = None
+        self._last_error: str | None = None
+        self._retry_delay_s = _FIRST_RETRY_S
+        self._retry_at: float | None = None
 
     def observe(self, rows: Mapping[str, Worker], command: LoadCommand | None, activity: ModelActivity) -> None:
         now = time.monotonic()
@@ -51,6 +56,7 @@ class HostedModel:
         self._activity = activity
         if command and command != self._command:
             self._apply(command)
+        self._retry_if_due(now)
         if self._live and not activity.unfinished and (self._unload_wanted or self._expired):
             self.unload()
         if not self._live:
@@ -92,7 +98,7 @@ class HostedModel:
             self._state,
             self.resident,
             applied_command_at=self._command.issued_at if self._command else 0,
-            error=self._error,
+            error=self._error or self._last_error,
             possible_kinds=list(self._settings.possible_kinds),
             kinds=self._kinds,
             **self.memory_use._asdict(),
@@ -103,12 +109,27 @@ class HostedModel:
         self.resident = command.load and self._settings.idle_unload_s is None
         self._load_wanted, self._unload_wanted = command.load, not command.load
         self._active_at = time.monotonic()
+        self._retry_delay_s = _FIRST_RETRY_S
+        self._last_error = self._last_error if command.load else None
         self._forget_errors()
         # With some replicas running, the model has its memory already.
         if command.load and self._live:
             self.load()
 
+    def _retry_if_due(self, now: float) -> None:
+        if not self._error:
+            if self._live and all(replica.loaded for replica in self._live):
+                self._last_error, self._retry_delay_s = None, _FIRST_RETRY_S
+        elif self._retry_at is None:
+            self._last_error, self._retry_at = self._error, now + self._retry_delay_s
+            self._retry_delay_s = min(2 * self._retry_delay_s, _LONGEST_RETRY_S)
+        elif now >= self._retry_at and (self.resident or self._activity.unfinished):
+            self._forget_errors()
+            if self._live:
+                self.load()
+
     def _forget_errors(self) -> None:
+        self._retry_at = None
         for replica in self.replicas:
             if replica.error:
                 replica.stop()

@@ -1,5 +1,6 @@
 """Child processes that restart when they die, and never outlive their parent."""
 
+import math
 import subprocess
 import sys
 import time
@@ -9,7 +10,7 @@ from contextlib import suppress
 # -P keeps files in the current folder from shadowing libraries.
 PYTHON_MODULE = [sys.executable, "-P", "-m"]
 _FIRST_DELAY_S = 0.5
-_LONGEST_DELAY_S = 30
+_LONGEST_DELAY_S = 8
 _STABLE_AFTER_S = 30
 
 Process = subprocess.Popen[bytes]
@@ -23,15 +24,16 @@ class Child:
         self._restart_at: float | None = None
         self.process, self._started_at = spawn(), time.monotonic()
 
-    def restart_if_dead(self) -> None:
+    def restart_if_dead(self, longest_delay_s: float = math.inf) -> None:
         """Acts on the last `process.poll()`, so that the owner sees every death before the process is replaced."""
         now = time.monotonic()
         if self._restart_at is None and (status := self.process.returncode) is not None:
             if now - self._started_at > _STABLE_AFTER_S:
                 self._delay_s = _FIRST_DELAY_S
+            self._delay_s = min(self._delay_s, longest_delay_s, _LONGEST_DELAY_S)
             print(f"{self._name} ended with status {status}. Restarting in {self._delay_s:g} s.", file=sys.stderr)
             self._restart_at = now + self._delay_s
-            self._delay_s = min(2 * self._delay_s, _LONGEST_DELAY_S)
+            self._delay_s = 2 * self._delay_s
         elif self._restart_at is not None and now >= self._restart_at:
             self.process, self._started_at, self._restart_at = self._spawn(), now, None
 
@@ -48,9 +50,9 @@ class ProcessGroup:
             ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
         )
 
-    def start(self, name: str, command: list[str]) -> Child:
+    def start(self, name: str, spawn: Callable[[], Process]) -> Child:
         """A child that `restart_services` keeps running."""
-        self._services.append(Child(name, lambda: self.spawn(command)))
+        self._services.append(Child(name, spawn))
         return self._services[-1]
 
     def spawn(self, command: list[str], **default_variables: str) -> Process:

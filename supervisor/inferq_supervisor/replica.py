@@ -1,5 +1,6 @@
 """One of a model's workers, from its first start until it is stopped or cannot load."""
 
+import math
 import sys
 import time
 from collections.abc import Mapping
@@ -10,6 +11,8 @@ from inferq_shared.store.workers import Worker
 from inferq_supervisor.processes import PYTHON_MODULE, Child, Process, ProcessGroup
 
 MAX_LOAD_CRASHES = 3
+# Finding the job that crashes a worker takes a dozen restarts.
+_DELAY_AFTER_SERVING_S = 1
 
 
 class Replica:
@@ -21,7 +24,7 @@ class Replica:
         self._model = model
         self._load_crashes = 0
         self._kill_at: float | None = None
-        self._death_seen = False
+        self._death_seen = self._has_loaded = False
         self._child = Child(f"A worker for {model}", self._spawn)
 
     @property
@@ -32,9 +35,13 @@ class Replica:
     def stopping(self) -> bool:
         return self._kill_at is not None
 
-    def poll(self) -> None:
-        """Call before reading the rows for `observe`, so that they hold a dead worker's last report."""
-        self._child.process.poll()
+    def poll(self) -> bool:
+        """True if the worker has just ended. Call before reading the rows, so that they hold its last report."""
+        return not self.dead and self._child.process.poll() is not None
+
+    @property
+    def crashed(self) -> bool:
+        return not self.stopping and bool(self._child.process.returncode)
 
     def observe(self, rows: Mapping[str, Worker]) -> None:
         if self.stopping or self.error or self._death_seen:
@@ -43,7 +50,7 @@ class Replica:
             self.loaded |= row.state == "ready"
             self.error = row.details.get("error")
         if self.loaded:
-            self._load_crashes = 0
+            self._load_crashes, self._has_loaded = 0, True
         elif self.dead and not self.error:
             self._load_crashes += 1
             if self._load_crashes == MAX_LOAD_CRASHES:
@@ -58,7 +65,7 @@ class Replica:
             # A failed load may still hold memory.
             self.stop()
         if self._kill_at is None:
-            self._child.restart_if_dead()
+            self._child.restart_if_dead(_DELAY_AFTER_SERVING_S if self._has_loaded else math.inf)
         elif time.monotonic() > self._kill_at:
             self._child.process.kill()
 

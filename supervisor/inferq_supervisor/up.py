@@ -4,26 +4,28 @@ import signal
 import socket
 import tempfile
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from inferq_shared.errors import InferqError
+from inferq_shared.redis.connection import require_usable
 from inferq_shared.settings import Settings, require_safe_address
+from inferq_shared.stdio import drop_unwritable_output
 from inferq_shared.store import keys
-from inferq_shared.store.database import open_database
+from inferq_shared.store.database import Database, open_database
 from inferq_supervisor.banner import print_if_ready
 from inferq_supervisor.fleet import Fleet
 from inferq_supervisor.processes import PYTHON_MODULE, Child, ProcessGroup
-from inferq_supervisor.redis_server import redis_command_in
+from inferq_supervisor.redis_server import PrivateRedis
 
 _TICK_S = 0.2
 
 
 def run(settings: Settings) -> None:
-    _interrupt_on_sigterm()
-    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+    with _until_stopped() as cleanup:
         # Migrate here, so that a database that will not open is one clear error and not a restart loop.
         database = open_database(settings)
         has_stored_keys = bool(database.read(keys.every))
@@ -31,53 +33,63 @@ def run(settings: Settings) -> None:
         _require_free_port(settings)
         if not settings.database_url:
             cleanup.enter_context(_lock(settings.data_dir))
-        redis_command = None
-        if not settings.redis_url:
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="inferq-")))
-            redis_command = redis_command_in(folder)
-            settings = settings.model_copy(update={"redis_url": f"unix://{folder / 'redis.sock'}"})
-        processes = ProcessGroup(settings.as_environment(), _stop_timeout_s(settings))
-        fleet = Fleet(settings, database, processes)
-        cleanup.callback(fleet.withdraw)
+        redis = None
+        if settings.redis_url:
+            require_usable(settings.redis_url)
+        else:
+            redis = PrivateRedis(Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="inferq-"))))
+            settings = settings.model_copy(update={"redis_url": redis.url})
         # The gateway stops after the workers, so that the answers that they finish still reach their callers.
         services: list[Child] = []
-        cleanup.callback(processes.stop, last=services)
-        if redis_command:
-            services.append(processes.start("Redis", redis_command))
-        services.insert(0, processes.start("The gateway", [*PYTHON_MODULE, "inferq_api"]))
+        processes, fleet = _start_fleet(settings, database, cleanup, stop_last=services)
+        if redis:
+            services.append(redis.start(processes))
+        services.insert(0, processes.start("The gateway", lambda: processes.spawn([*PYTHON_MODULE, "inferq_api"])))
         print(f"Starting at {settings.gateway_url} with {', '.join(settings.models)}.", flush=True)
-        _supervise(processes, fleet, settings, needs_key=has_stored_keys or bool(settings.api_key))
+        ready, needs_key = False, has_stored_keys or bool(settings.api_key)
+        while True:
+            if redis:
+                redis.restart_if_unreachable()
+            processes.restart_services()
+            fleet.reconcile()
+            ready = ready or print_if_ready(settings, fleet.records(), needs_key)
+            time.sleep(_TICK_S)
 
 
 def run_worker(settings: Settings) -> None:
-    _interrupt_on_sigterm()
-    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
-        processes = ProcessGroup(settings.as_environment(), _stop_timeout_s(settings))
-        fleet = Fleet(settings, open_database(settings), processes)
-        cleanup.callback(fleet.withdraw)
-        cleanup.callback(processes.stop)
+    with _until_stopped() as cleanup:
+        require_usable(settings.broker_url)
+        _, fleet = _start_fleet(settings, open_database(settings), cleanup)
         while True:
             fleet.reconcile()
             time.sleep(_TICK_S)
 
 
-def _stop_timeout_s(settings: Settings) -> float:
-    """How long a process may take to end before it is killed."""
-    return settings.drain_s + 10
+def _start_fleet(
+    settings: Settings, database: Database, cleanup: ExitStack, stop_last: Sequence[Child] = ()
+) -> tuple[ProcessGroup, Fleet]:
+    processes = ProcessGroup(settings.as_environment(), stop_timeout_s=settings.drain_s + 10)
+    fleet = Fleet(settings, database, processes)
+    cleanup.callback(fleet.withdraw)
+    cleanup.callback(processes.stop, last=stop_last)
+    return processes, fleet
 
 
-def _interrupt_on_sigterm() -> None:
-    for name in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(name, signal.default_int_handler)
+@contextmanager
+def _until_stopped() -> Iterator[ExitStack]:
+    """Ctrl-C, SIGTERM and a hang-up each drain. A second Ctrl-C or SIGTERM stops at once."""
 
+    def stop(*_: object) -> None:
+        # A closing terminal often hangs up twice.
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        raise KeyboardInterrupt
 
-def _supervise(processes: ProcessGroup, fleet: Fleet, settings: Settings, needs_key: bool) -> None:
-    ready = False
-    while True:
-        processes.restart_services()
-        fleet.reconcile()
-        ready = ready or print_if_ready(settings, fleet.records(), needs_key)
-        time.sleep(_TICK_S)
+    drop_unwritable_output()
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    for name in (signal.SIGINT, signal.SIGTERM, *(() if under_nohup else [signal.SIGHUP])):
+        signal.signal(name, stop)
+    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+        yield cleanup
 
 
 def _require_free_port(settings: Settings) -> None:

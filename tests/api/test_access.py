@@ -1,9 +1,7 @@
-import copy
 import re
 import subprocess
 import sys
 
-import httpx
 import pytest
 
 from harness import Stack, content, inferq, line, until
@@ -12,13 +10,6 @@ from scripted import chat
 
 def make_key(stack, name, *options):
     return inferq("keys", "create", name, *options, cwd=stack.folder).stdout.strip()
-
-
-def acting_as(stack, key):
-    user = copy.copy(stack)
-    user.http = httpx.Client(base_url=stack.url, headers={"Authorization": f"Bearer {key}"}, timeout=120)
-    user.openai = stack.openai.with_options(api_key=key)
-    return user
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +23,7 @@ def keyed(tmp_path_factory):
 
 
 def routes(stack):
-    paths = acting_as(stack, stack.keys["root"]).http.get("/openapi.json").json()["paths"]
+    paths = stack.with_key(stack.keys["root"]).http.get("/openapi.json").json()["paths"]
     return [(method.upper(), path) for path, methods in paths.items() for method in methods]
 
 
@@ -43,7 +34,7 @@ def test_every_route_but_health_and_readiness_needs_a_key(keyed):
 
 
 def test_a_key_sees_only_what_is_its_own(keyed):
-    a, b = (acting_as(keyed, keyed.keys[name]) for name in "ab")
+    a, b = (keyed.with_key(keyed.keys[name]) for name in "ab")
     batch = a.run_batch([line(1, chat("secret"))])
     ids = {"job_id": a.run(chat("secret"))["id"], "batch_id": batch.id, "file_id": batch.output_file_id, "index": 0}
     by_id = [(method, path.format(**ids)) for method, path in routes(keyed) if "_id}" in path]
@@ -57,7 +48,7 @@ def test_a_key_sees_only_what_is_its_own(keyed):
 
 
 def test_keys_share_no_prefix_answer_idempotency_key_or_webhook_secret(keyed):
-    a, root = (acting_as(keyed, keyed.keys[name]) for name in ("a", "root"))
+    a, root = (keyed.with_key(keyed.keys[name]) for name in ("a", "root"))
     body = chat("a long shared prompt " * 5, temperature=0, extra_headers={"Idempotency-Key": "same"})
     first, second = (user.openai.chat.completions.create(**body) for user in (a, root))
     assert (first.id == second.id, second.usage.prompt_tokens_details.cached_tokens) == (False, 0)
@@ -66,12 +57,12 @@ def test_keys_share_no_prefix_answer_idempotency_key_or_webhook_secret(keyed):
 
 def test_managing_models_and_reading_metrics_need_an_admin_key(keyed):
     for method, path in [("POST", "/v1/models/scripted/load"), ("GET", "/metrics")]:
-        responses = [acting_as(keyed, keyed.keys[name]).http.request(method, path) for name in ("a", "root")]
+        responses = [keyed.with_key(keyed.keys[name]).http.request(method, path) for name in ("a", "root")]
         assert (responses[0].status_code, responses[1].is_success) == (403, True)
 
 
 def test_keys_are_stored_hashed_and_reach_no_log_and_nor_do_prompts(keyed):
-    job = acting_as(keyed, keyed.keys["a"]).run(chat({"raise": "confidential"}))
+    job = keyed.with_key(keyed.keys["a"]).run(chat({"raise": "confidential"}))
     log = until(lambda: job["id"] in (text := keyed.log.read_text()) and text)
     stored = b"".join(path.read_bytes() for path in (keyed.folder / "inferq-data").iterdir())
     assert "confidential" not in log
@@ -80,7 +71,7 @@ def test_keys_are_stored_hashed_and_reach_no_log_and_nor_do_prompts(keyed):
 
 def test_the_first_key_closes_the_gateway_and_revoking_it_does_not_open_it(new_stack):
     stack = new_stack().start()
-    user = acting_as(stack, make_key(stack, "only"))
+    user = stack.with_key(make_key(stack, "only"))
     job = user.run(chat("mine"))
     assert stack.http.get("/v1/jobs").status_code == 401
     assert inferq("keys", "create", "only", cwd=stack.folder).returncode == 1
@@ -88,7 +79,7 @@ def test_the_first_key_closes_the_gateway_and_revoking_it_does_not_open_it(new_s
     until(lambda: user.http.get("/v1/jobs").status_code == 401)
     assert stack.http.get("/v1/jobs").status_code == 401
     assert inferq("keys", "list", cwd=stack.folder).stdout.startswith("only\trevoked")
-    assert acting_as(stack, make_key(stack, "only")).job(job["id"]) == job
+    assert stack.with_key(make_key(stack, "only")).job(job["id"]) == job
 
 
 def test_cors_is_off_until_origins_are_configured(stack, new_stack):

@@ -8,16 +8,16 @@ from inferq_shared.store.supervisors import SupervisorRecord
 from inferq_shared.store.workers import Worker
 
 
-def supervisor(state, silent_s=-1, error=None):
-    return SupervisorRecord(state, "m", state, error=error, alive=silent_s < 0, silent_s=silent_s)
+def supervisor(state, alive=True, error=None):
+    return SupervisorRecord(state, "m", state, error=error, alive=alive)
 
 
 @pytest.mark.parametrize(
-    ("other", "fails"),
-    [(supervisor("loaded"), False), (supervisor("stopped", 9), False), (supervisor("stopped", 999), True)],
+    ("other", "fails"), [(supervisor("loaded"), False), (supervisor("stopped", alive=False), True)]
 )
-def test_one_machines_failure_ends_jobs_only_if_no_other_may_serve_them(other, fails):
-    assert bool(Catalog({}, [], [supervisor("failed", error="no"), other]).load_error("m")) == fails
+def test_one_machines_failure_is_the_models_only_if_no_other_serves_it(other, fails):
+    catalog = Catalog({}, [Worker("w", "m", "ready", 1, {}, other.alive)], [supervisor("failed", error="no"), other])
+    assert bool(catalog.load_error("m")) == fails
 
 
 def test_another_machines_model_stays_known_while_it_is_away_but_this_machines_old_one_does_not():

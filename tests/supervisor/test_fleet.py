@@ -100,7 +100,7 @@ def test_a_model_with_endless_work_gives_way_after_its_turn(new_stack):
 def test_a_load_that_keeps_crashing_fails_the_model_until_it_is_loaded_again(new_stack, tmp_path):
     source = tmp_path / "model"
     stack = new_stack({"scripted": fragile(source, "crash")}).start(wait_for="/health")
-    error = stack.run(chat("lost"))["error"]
+    error = stack.run(chat("lost"), wait_for_model=False)["error"]
     assert (error["code"], "3 times in a row. It was killed" in error["message"]) == ("model_load_failed", True)
     assert stack.openai.models.retrieve("scripted").error == error
     source.write_text("raise")

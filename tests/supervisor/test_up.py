@@ -62,8 +62,9 @@ def test_a_model_that_cannot_load_says_why_and_the_others_serve(new_stack, tmp_p
     (broken / "model.safetensors").write_bytes(b"\x40\x00\x00\x00\x00\x00\x00\x00{")
     stack = new_stack({"broken": {"source": broken}, **SCRIPTED}).start(wait_for="/health")
     batch_id = stack.start_batch([line(1, chat(model="broken")), line(2, chat("fine"))])
-    job = stack.run(chat(model="broken"))
+    job = stack.run(chat(model="broken"), wait_for_model=False)
     assert (job["status"], job["error"]["code"]) == ("failed", "model_load_failed")
     assert "header" in job["error"]["message"]
     assert stack.openai.models.retrieve("broken").error == job["error"]
-    assert stack.answers_of(stack.ended_batch(batch_id)) == {"2": "fine"}
+    batch = until(lambda: (batch := stack.batch(batch_id)).request_counts.completed and batch)
+    assert (batch.status, batch.request_counts.failed, batch.waiting["model"]) == ("in_progress", 0, "broken")

@@ -7,24 +7,18 @@ import pytest
 
 import chaos
 from harness import content, line, text_of, until
-from inferq_api.services.outbox import WINDOW
-from inferq_shared.protocol.queues import model_queue
-from inferq_shared.redis.broker import TASK_NAME, Broker, make_celery
-from inferq_shared.store.jobs import MAX_CRASHES
-from scripted import chat
+from inferq_shared.redis.broker import TASK_NAME, make_celery, queue_of
+from inferq_shared.store.suspects import MAX_SOLO_CRASHES
+from scripted import chat, script
 
 
 @pytest.mark.parametrize("database", ["sqlite", "postgresql"])
 def test_no_job_is_lost_or_ended_twice_through_faults_of_every_kind(request, tmp_path, database):
     postgres = request.getfixturevalue("postgres") if database == "postgresql" else None
-    faults = 9 if postgres else 10
-    report = chaos.run(tmp_path, job_count=400, fault_count=faults, seed=1, postgres=postgres)
-    assert (report["accepted"], len(report["faults"])) == (400, faults)
+    faults = 13 if postgres else 14
+    report = chaos.run(tmp_path, job_count=420, fault_count=faults, seed=1, postgres=postgres)
+    assert (report["accepted"], len(report["faults"])) == (420, faults)
     assert report["ran_again"]
-
-
-def kill_worker(stack):
-    until(lambda: stack.children("inferq_worker"))[0].kill()
 
 
 def test_a_stream_survives_two_workers_with_nothing_repeated(new_stack, gate, tmp_path):
@@ -42,10 +36,10 @@ def test_a_stream_survives_two_workers_with_nothing_repeated(new_stack, gate, tm
     job_id = read_until(4)
     with stack.subscribe(job_id) as events:
         early = [next(events) for _ in range(4)]
-    kill_worker(stack)
+    stack.kill("inferq_worker")
     gate.touch()
     read_until(7)
-    kill_worker(stack)
+    stack.kill("inferq_worker")
     later.touch()
     read_until(10)
     assert {chunk.choices[0].finish_reason for chunk in chunks} - {None} == {"stop"}
@@ -59,7 +53,7 @@ def test_a_seeded_answer_is_the_same_with_or_without_a_takeover(new_stack, gate)
     body = chat({"slow": 0.02}, {"random": 40}, seed=5)
     job_id = stack.submit(body)
     stack.wait_for_text(job_id)
-    kill_worker(stack)
+    stack.kill("inferq_worker")
     assert (content(job := stack.ended(job_id)), job["attempts"]) == (content(stack.run(body)), 2)
 
 
@@ -72,7 +66,7 @@ def test_with_its_tokens_gone_too_a_stream_restarts_and_is_never_spliced(new_sta
     with stack.subscribe(job_id) as events:
         before = list(itertools.islice((event for event in events if event["event"] == "delta"), 9))
         redis_server.client.flushall()
-        kill_worker(stack)
+        stack.kill("inferq_worker")
         next(event for event in events if event["event"] == "restart")
         gate.touch()
         rest = list(events)
@@ -90,7 +84,8 @@ def test_a_job_that_takes_down_its_worker_fails_and_its_neighbours_succeed(new_s
     batch = stack.run_batch([line(n, body) for n, body in enumerate(bodies)])
     (failure,) = stack.records(batch.error_file_id)
     assert (failure["custom_id"], failure["error"]["code"], batch.request_counts.completed) == ("1", "worker_lost", 3)
-    assert stack.job(failure["id"])["attempts"] == 2 + MAX_CRASHES
+    # Two crashes make suspects, at most one more halves them, and a hang just after the start may not count.
+    assert 2 <= stack.job(failure["id"])["attempts"] - MAX_SOLO_CRASHES <= 6
 
 
 def test_sigterm_lets_jobs_finish_and_hands_the_rest_back(new_stack, gate, tmp_path):
@@ -132,17 +127,20 @@ def test_while_the_database_is_away_submissions_get_a_503_and_results_wait(new_s
     assert content(stack.ended(job_id)) == "ab"
 
 
-def test_redis_holds_a_window_of_a_backlog_and_nothing_of_ended_jobs(new_stack, redis_server, gate):
+def test_redis_holds_nothing_of_a_backlog_or_of_ended_jobs(new_stack, redis_server, gate):
+    def only_bindings():
+        return all(key.startswith(b"_kombu.binding") for key in redis_server.client.scan_iter())
+
     models = {"scripted": {"source": gate, "engine": "scripted:load"}}
     stack = new_stack(models, redis_url=redis_server.url).start(wait_for="/health")
-    last = [stack.submit(chat("x")) for _ in range(WINDOW + 50)][-1]
-    broker = Broker(redis_server.url)
-    until(lambda: broker.queues.count_messages(model_queue("scripted")) >= WINDOW)
-    assert stack.job(last, wait=2.5)["position"] == WINDOW + 50
-    assert broker.queues.count_messages(model_queue("scripted")) == WINDOW
+    last = [stack.submit(chat("x")) for _ in range(300)][-1]
+    assert (stack.job(last, wait=1.5)["position"], only_bindings()) == (300, True)
     gate.touch()
     assert content(stack.ended(last)) == "x"
-    until(lambda: all(key.startswith(b"_kombu.binding") for key in redis_server.client.scan_iter()))
+    for _ in range(20):
+        with stack.openai.chat.completions.create(**chat({"slow": 0.001}, {"random": 5000}), stream=True) as chunks:
+            next(chunks), next(chunks)
+    until(only_bindings, timeout_s=30)
     assert not stack.jobs(status="queued")
 
 
@@ -170,6 +168,17 @@ def test_a_stalled_subscriber_holds_up_neither_the_job_nor_other_readers(stack, 
 
 def test_a_worker_refuses_a_pickled_message(new_stack, redis_server):
     stack = new_stack(redis_url=redis_server.url).start()
-    make_celery(redis_server.url).send_task(TASK_NAME, ["job_0"], queue=model_queue("scripted"), serializer="pickle")
+    queue = queue_of(stack.http.get("/v1/workers").json()["data"][0]["id"])
+    make_celery(redis_server.url).send_task(TASK_NAME, ["job_0"], queue=queue, serializer="pickle")
     until(lambda: "Refusing to deserialize" in stack.log.read_text())
     assert content(stack.run(chat("next"))) == "next"
+
+
+def test_a_completions_offsets_go_on_after_a_takeover(new_stack):
+    stack = new_stack().start()
+    prompt = script("abc", {"slow": 0.02}, {"random": 40}) + "<|answer|>"
+    job_id = stack.submit({"prompt": prompt, "logprobs": 0}, "completion")
+    stack.wait_for_text(job_id)
+    stack.kill("inferq_worker")
+    job = stack.ended(job_id)
+    assert (job["attempts"], job["result"]["choices"][0]["logprobs"]["text_offset"]) == (2, list(range(43)))

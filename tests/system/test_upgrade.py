@@ -51,7 +51,8 @@ def test_a_database_of_the_first_schema_opens_whole_and_its_unfinished_work_ends
     stack = new_stack(database_url=url)
     (stack.folder / "resume").touch()
     stack.start()
-    assert {path: stack.http.get(path).text for path in expected["ended"]} == expected["ended"]
+    shown = {path: stack.http.get(path).text.replace(',"waiting":null', "") for path in expected["ended"]}
+    assert shown == expected["ended"]
     assert {job_id: content(stack.ended(job_id)) for job_id in expected["jobs"]} == expected["jobs"]
     for batch_id, answers in expected["batches"].items():
         batch = stack.ended_batch(batch_id)

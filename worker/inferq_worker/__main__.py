@@ -23,6 +23,7 @@ from inferq_worker.jobs.publisher import Publisher
 from inferq_worker.jobs.reuse import Reuse
 from inferq_worker.jobs.runner import RunContext, Runner
 from inferq_worker.jobs.task import Task
+from inferq_worker.machine.clock import start_clock
 from inferq_worker.machine.memory import keep_freed_memory, return_freed_memory
 from inferq_worker.machine.watchdog import Watchdog
 
@@ -31,6 +32,7 @@ log = logging.getLogger("inferq_worker")
 
 def main(name: str, replica: int, worker_id: str) -> None:
     keep_freed_memory()
+    start_clock()
     settings = inherited_settings()
     redis = connect_redis(settings.broker_url)
     publisher = Publisher(redis)
@@ -53,8 +55,8 @@ def main(name: str, replica: int, worker_id: str) -> None:
     try:
         if error := loaded.exception():
             reason = worker.details["error"] = reason_for(error)
-            log.error("Could not load the model. %s", reason)
-            # Stay, so that the reason stays in /v1/models and the model's jobs end with it.
+            log.error("Could not load the model. Its jobs wait while that is tried again. %s", reason)
+            # The supervisor reads the reason, and then stops this process.
             leases.set_state("failed")
             signal.pause()
         else:
@@ -73,7 +75,7 @@ def main(name: str, replica: int, worker_id: str) -> None:
 
 
 def _wait_for_database(settings: Settings) -> Database:
-    """Exiting would look like a model that cannot load, and fail its queue."""
+    """Exiting would look like a model that cannot load."""
     return retrying(["unavailable"], wait_fixed(1), warning="Waiting for it.")(open_database, settings)
 
 

@@ -14,7 +14,7 @@ export const batches = new PagedList(find("#batches"), { limit: 4 }, row, () =>
   empty("No batches yet. Start one with ", h("code", {}, "inferq batch FILE -o OUT"), "."),
 );
 
-function row({ id, status, created_at, progress, errors, request_counts: { total, completed, failed } }) {
+function row({ id, status, created_at, progress, errors, waiting, request_counts: { total, completed, failed } }) {
   const ended = completed + failed;
   return h(
     "li",
@@ -22,7 +22,7 @@ function row({ id, status, created_at, progress, errors, request_counts: { total
     h("code", { class: "name" }, id),
     badge(status),
     total > 0 && h("progress", { class: status, value: ended, max: total, "aria-label": "Lines ended" }),
-    problem(errors?.data[0]),
+    problem(errors?.data[0] ?? waiting),
     h(
       "div",
       { class: "actions" },

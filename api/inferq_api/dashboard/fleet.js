@@ -23,7 +23,9 @@ export function showFigures({ admin, queues, totals }, workers) {
 
 export function showModels({ admin, queues }, models, workers) {
   const queueOf = new Map(Object.entries(queues));
-  const rows = models.map((model) =>
+  // Jobs can outlive their model.
+  const gone = [...queueOf.keys()].filter((id) => !models.some((model) => model.id === id));
+  const rows = [...models, ...gone.map((id) => ({ id, state: "missing" }))].map((model) =>
     modelRow(model, queueOf.get(model.id), workers.filter((worker) => worker.model === model.id), admin),
   );
   render(find("#models .rows"), rows.length ? rows : empty("No worker has announced a model."));
@@ -44,9 +46,9 @@ function modelRow({ id, state, error }, queue, workers, admin) {
         `${number(queue?.running ?? 0)} running`,
         queue?.oldest_queued_s && `oldest ${duration(queue.oldest_queued_s)}`,
       ),
-      admin && order(["ready", "loading"].includes(state) ? "Unload" : "Load"),
+      admin && state !== "missing" && order(["ready", "loading"].includes(state) ? "Unload" : "Load"),
     ),
-    problem(error),
+    problem(queue?.waiting ?? error),
     workers.map(workerLine),
   );
 }

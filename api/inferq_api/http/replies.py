@@ -1,15 +1,16 @@
 """How JSON, errors, lists and event streams look on the wire."""
 
-from collections.abc import AsyncIterator, Callable, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import JSONResponse, StreamingResponse
 from sse_starlette import EventSourceResponse
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
+from inferq_api.views.pieces import in_pieces
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
@@ -18,7 +19,7 @@ KEEP_ALIVE_S = 10
 _STALLED_READER_S = 60
 _RETRY_AFTER = {"Retry-After": "2"}
 
-_CODES = {404: "not_found", 405: "method_not_allowed", 413: "too_large"}
+_CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
 class Reply(JSONResponse):
@@ -29,6 +30,19 @@ class Reply(JSONResponse):
 def list_reply(items: Sequence[Json], more: bool = False) -> Reply:
     first, last = (items[0]["id"], items[-1]["id"]) if items else (None, None)
     return Reply({"object": "list", "data": items, "first_id": first, "last_id": last, "has_more": more})
+
+
+def streamed_list_reply(items: Iterable[Json], first_id: str, last_id: str, more: bool) -> StreamingResponse:
+    """For items that may be too large to hold together."""
+
+    def parts() -> Iterator[bytes]:
+        yield jsontext.dump({"object": "list", "first_id": first_id, "last_id": last_id, "has_more": more})[:-1]
+        yield b',"data":['
+        for index, item in enumerate(items):
+            yield from (b"," if index else b"", jsontext.dump(item))
+        yield b"]}"
+
+    return StreamingResponse(in_pieces(parts()), media_type="application/json")
 
 
 def deleted_reply(kind: str, item_id: str) -> Reply:

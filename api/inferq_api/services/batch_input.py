@@ -2,30 +2,20 @@
 
 import zlib
 from array import array
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from inferq_api.catalog import Catalog
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.limits import MAX_BATCH_LINES, MAX_REQUEST_BYTES, too_large
 from inferq_shared.protocol.custom_ids import CustomIds
-from inferq_shared.protocol.jobs import Json
+from inferq_shared.protocol.jobs import Json, Kind
 from inferq_shared.protocol.kind import JobKind
-from inferq_shared.store.jobs import Line
+from inferq_shared.store.transitions import Line, width_for
 
 _MAX_REPORTED_ERRORS = 100
 _KEY_BLOCK_BYTES = 48
 _EXPECTED = "Expected one JSON object a line, with custom_id, method, url and body, and then LF or CRLF."
-
-
-@dataclass
-class Scan:
-    """The first pass over a file: what is wrong with it, or else each line's place in prompt order."""
-
-    errors: list[Json] = field(default_factory=list)
-    ranks: list[int] = field(default_factory=list)
 
 
 def split_lines(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
@@ -45,28 +35,40 @@ def split_lines(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
         yield number + 1, line
 
 
-def scan(lines: Iterable[tuple[int, bytes]], kind: JobKind[Any]) -> Scan:
-    found = Scan()
-    custom_ids = CustomIds()
-    keys: list[bytes] = []
-    for number, text in lines:
-        try:
-            record = _parse_record(text, number, len(keys))
-            custom_ids.add(record, number)
-            keys.append(_prompt_key(record.get("body"), kind))
-        except InferqError as error:
-            found.errors.append({"code": error.code, "message": error.message, "param": error.param, "line": number})
-            if error.code == "too_large" or len(found.errors) == _MAX_REPORTED_ERRORS:
-                break
-    if not keys and not found.errors:
-        found.errors.append({"code": "empty_file", "message": "The file is empty.", "param": None, "line": 1})
-    found.ranks = [0] * len(keys)
-    for rank, index in enumerate(sorted(range(len(keys)), key=keys.__getitem__)):
-        found.ranks[index] = rank
-    return found
+class Scan:
+    """The first pass over a file: what is wrong with it, or else each line's place in prompt order."""
+
+    def __init__(self, kind: JobKind[Any]) -> None:
+        self.errors: list[Json] = []
+        self._kind = kind
+        self._custom_ids = CustomIds()
+        self._keys: list[bytes] = []
+
+    def add(self, lines: Iterable[tuple[int, bytes]]) -> bool:
+        """False once there is no point in reading on."""
+        for number, text in lines:
+            try:
+                record = _parse_record(text, number, len(self._keys))
+                self._custom_ids.add(record, number)
+                self._keys.append(_prompt_key(record.get("body"), self._kind))
+            except InferqError as error:
+                self.errors.append({"code": error.code, "message": error.message, "param": error.param, "line": number})
+                if error.code == "too_large" or len(self.errors) == _MAX_REPORTED_ERRORS:
+                    return False
+        return True
+
+    def finish(self) -> list[int]:
+        """Each line's rank."""
+        keys, self._keys, self._custom_ids = self._keys, [], CustomIds()
+        if not keys and not self.errors:
+            self.errors.append({"code": "empty_file", "message": "The file is empty.", "param": None, "line": 1})
+        ranks = [0] * len(keys)
+        for rank, index in enumerate(sorted(range(len(keys)), key=keys.__getitem__)):
+            ranks[index] = rank
+        return ranks
 
 
-def to_line(text: bytes, rank: int, kind: JobKind[Any], catalog: Catalog) -> Line:
+def to_line(text: bytes, rank: int, kind: JobKind[Any], choose_model: Callable[[Kind, str | None], str]) -> Line:
     """The second pass, over a file whose scan found no errors."""
     record = jsontext.parse(text)
     try:
@@ -78,10 +80,10 @@ def to_line(text: bytes, rank: int, kind: JobKind[Any], catalog: Catalog) -> Lin
         if not isinstance(body := record.get("body"), dict):
             raise InferqError("body: expected a JSON object that holds the request", param="body")
         name = kind.validate(request := kind.parse(body))
-        model = catalog.choose(name, request.model)
+        model = choose_model(name, request.model)
     except InferqError as error:
         return Line(record["custom_id"], rank, kind.name, error=error.to_json())
-    return Line(record["custom_id"], rank, name, model, body)
+    return Line(record["custom_id"], rank, name, model, body, width_for(kind.width(request), len(text)))
 
 
 def _blank(line: bytes) -> bool:
@@ -94,6 +96,7 @@ def _parse_record(text: bytes, number: int, earlier_lines: int) -> Json:
             raise InferqError(f"A batch holds at most {MAX_BATCH_LINES:,} lines. Split the file.", "too_large")
         if len(text) > MAX_REQUEST_BYTES:
             raise too_large("line", MAX_REQUEST_BYTES)
+        jsontext.require_parsable(text)
         if not isinstance(record := jsontext.parse(text), dict):
             raise InferqError("It is not a JSON object.", "invalid_line")
     except InferqError as error:

@@ -1,83 +1,91 @@
-"""Finds jobs that nothing would otherwise run: in a dead worker's lease, or missing from Redis."""
+"""Finds jobs that would otherwise not run: in a dead worker's lease, missing from Redis, or without a model."""
 
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable
 
 from sqlalchemy import Connection
 
 from inferq_api.catalog import Catalog
-from inferq_api.services.outbox import Outbox
-from inferq_shared.protocol.queues import model_queue, worker_queue
 from inferq_shared.redis.broker import Broker
-from inferq_shared.store import jobs, queues
+from inferq_shared.store import queues, transitions
 from inferq_shared.store.database import Database
 
 log = logging.getLogger(__name__)
 
-# A longer gap between two checks of the leases may be a database outage, in which no worker could renew.
+# A longer gap between two checks of the leases may be an outage or a suspension, in which no worker could renew.
 _OUTAGE_S = 2
 _GRACE_S = 3
-# Ahead of the backlog: someone may be watching its stream.
-_INTERRUPTED_PRIORITY = 0
+# A supervisor needs a moment to see a new job, and to try its failed model again.
+_RETRY_NOTICE_S = 0.5
 
 
 class Rescue:
-    """Sending a job twice is harmless, since only one claim succeeds. So a job that may be lost is sent again."""
-
-    def __init__(self, database: Database, broker: Broker, outbox: Outbox) -> None:
+    def __init__(
+        self, database: Database, broker: Broker, lease_s: float, on_ended: Callable[[list[str]], None]
+    ) -> None:
         self._database = database
         self._broker = broker
-        self._outbox = outbox
-        self._oldest: dict[str, str] = {}
-        self._checked_at = self._extended_at = -float("inf")
+        self._lease_s = lease_s
+        self._on_ended = on_ended
+        # By the wall clock, which unlike the monotonic one runs on while the machine sleeps.
+        self._checked_at = self._resumed_at = self._extended_at = -float("inf")
+        self._unclaimed: dict[str, set[str]] = {}
+        self._ready: set[str] = set()
+        self._reasons: dict[str, str] = {}
 
     def run(self, catalog: Catalog) -> None:
-        for model in catalog.names:
-            if (error := catalog.load_error(model)) and self._database.read(queues.has_waiting, model):
-                self._database.write(jobs.fail_queued, model, error)
-        if self._database.read(jobs.has_expired_leases):
+        if self._database.read(transitions.has_expired_leases):
             self._settle_expired()
-        self._checked_at = time.monotonic()
-        self._find_lost({worker_queue(worker.id) for worker in catalog.workers})
+        self._note_gap()
+        self._checked_at = time.time()
+        self._report_waiting(catalog)
+        self._find_lost({worker.id for worker in catalog.workers if worker.state == "ready"})
+
+    def _note_gap(self) -> bool:
+        if gap := time.time() - self._checked_at > _OUTAGE_S:
+            self._resumed_at = time.time()
+        return gap
 
     def _settle_expired(self) -> None:
-        def settle(connection: Connection) -> Sequence[tuple[str, str | None]] | None:
+        def settle(connection: Connection) -> int | None:
             # Judged here, since the wait for the write lock may itself have been the outage. Never twice in a row,
             # so that a gateway that is merely slow still rescues.
-            now = time.monotonic()
-            if now - self._checked_at > _OUTAGE_S and now - self._extended_at > 5 * _GRACE_S:
-                jobs.extend_expired(connection, _GRACE_S)
+            if self._note_gap() and time.time() - self._extended_at > 5 * _GRACE_S:
+                transitions.extend_expired(connection, _GRACE_S)
                 return None
-            return jobs.requeue_expired(connection)
+            # A worker that fell silent while this gateway was down too was stopped with it.
+            crashed = time.time() - self._resumed_at > max(self._lease_s, _GRACE_S) + _OUTAGE_S
+            return transitions.requeue_expired(connection, crashed)
 
         if (requeued := self._database.write(settle)) is None:
-            self._extended_at = time.monotonic()
-            return
-        log.warning("A worker went silent. %d of its jobs will run again.", len(requeued))
-        for job_id, queue in requeued:
-            if queue:
-                self._outbox.add(queue, _INTERRUPTED_PRIORITY, job_id)
+            self._extended_at = time.time()
+        elif requeued:
+            log.warning("A worker went silent. %d of its jobs will run again.", requeued)
 
-    def _find_lost(self, live_worker_queues: set[str]) -> None:
-        backlogs = self._database.read(queues.backlogs)
-        before, self._oldest = self._oldest, {queue: oldest for queue, _, oldest in backlogs}
-        for queue, count, oldest in backlogs:
-            # A lost job sooner or later becomes the oldest and stays so. Only then is Redis worth reading.
-            if before.get(queue) != oldest:
-                continue
-            holds_lines = not queue.startswith(model_queue(""))
-            if holds_lines and queue not in live_worker_queues:
-                self._broker.queues.discard(queue)
-            unsent = self._outbox.job_ids(queue)
-            if self._broker.queues.count_messages(queue) + sum(map(len, unsent)) >= count:
-                continue
-            # Redis first: a job that is claimed between the two reads then does not look lost.
-            present = self._broker.queues.waiting_job_ids(queue).union(*unsent)
-            lost = [job for job in self._database.read(queues.waiting, queue) if job.id not in present]
-            if not holds_lines:
-                self._outbox.put_first(
-                    queue, [(job.id, _INTERRUPTED_PRIORITY if job.attempts else job.priority) for job in lost]
-                )
-            elif lost:
-                self._database.write(queues.hold_back, queue, [job.id for job in lost])
+    def _report_waiting(self, catalog: Catalog) -> None:
+        """Log why work waits, and give a load's error to the callers who asked not to wait."""
+        before, self._reasons = self._reasons, {}
+        for model in self._database.read(queues.waiting_models):
+            if waiting := catalog.why_waiting(model):
+                self._reasons[model] = waiting["message"]
+                if before.get(model) != waiting["message"]:
+                    log.warning("Jobs are waiting. %s", waiting["message"])
+            error = catalog.load_error(model) if catalog.state(model) == "failed" else None
+            if error and (ids := self._database.read(transitions.unwilling_to_wait, model, _RETRY_NOTICE_S)):
+                self._on_ended(self._database.write(transitions.fail_queued, ids, error))
+
+    def _find_lost(self, ready: set[str]) -> None:
+        """A job that is held back again by mistake is only sent twice, and just one claim succeeds."""
+        before, self._unclaimed = self._unclaimed, self._database.read(queues.unclaimed)
+        gone, self._ready = self._ready - ready, ready
+        for worker_id in self._unclaimed.keys() - ready:
+            self._database.write(queues.hold_back, worker_id)
+            gone.add(worker_id)
+        for worker_id in gone:
+            self._broker.discard(worker_id)
+        for worker_id in self._unclaimed.keys() & ready:
+            # A job is claimed within moments of being sent. Only if it is not is Redis worth reading.
+            stale = self._unclaimed[worker_id] & before.get(worker_id, set())
+            if stale and (lost := stale - self._broker.waiting_job_ids(worker_id)):
+                self._database.write(queues.hold_back, worker_id, lost)

@@ -5,15 +5,17 @@ import itertools
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
-import redis.asyncio
 from redis import Redis, RedisError
 from starlette.concurrency import run_in_threadpool
 
 from inferq_shared.errors import InferqError
+from inferq_shared.process import Loop
 from inferq_shared.protocol.jobs import Job
 from inferq_shared.protocol.kinds import KINDS
 from inferq_shared.redis import events
+from inferq_shared.redis.connection import messages
 from inferq_shared.redis.events import EventBatch, Fragment
 from inferq_shared.settings import Settings
 from inferq_shared.store import jobs, outputs
@@ -37,14 +39,14 @@ class Hub:
     ) -> None:
         self._database = database
         self._redis = client
-        self._redis_url = settings.broker_url
         self._max_watches = settings.max_subscribers
         self._watch_count = 0
         self._wake_dispatch = wake_dispatch
         self._watches: defaultdict[str, set[Watch]] = defaultdict(set)
 
     async def run(self) -> None:
-        await asyncio.gather(self._listen(), self._check_database())
+        Loop("listening", partial(self._listen, asyncio.get_running_loop()), interval_s=0.2).start()
+        await self._check_database()
 
     def require_room(self) -> None:
         """Call before taking on a request that will wait for a job."""
@@ -75,12 +77,12 @@ class Hub:
         except RedisError:
             return []
 
-    async def read_stored_events(self, job: Job) -> list[Fragment]:
+    async def read_stored_events(self, job: Job) -> Iterator[Fragment]:
         """The fragments of an ended job's last attempt."""
         stored = await run_in_threadpool(self._database.read, outputs.events, job.id)
         if job.result and not stored:
             stored = [{}, *KINDS[job.kind].replay(job.result)]
-        return [Fragment(job.id, job.attempts, number, data) for number, data in enumerate(stored)]
+        return (Fragment(job.id, job.attempts, number, data) for number, data in enumerate(stored))
 
     async def wait_for_end(self, job_id: str, owner: str, timeout_s: float | None = None) -> Job:
         with self.watch(job_id) as watch:
@@ -100,19 +102,15 @@ class Hub:
             for watch in self._watches.get(job_id, ()):
                 watch.ended.set()
                 watch.changed.set()
-        if batch.wake_dispatch:
-            self._wake_dispatch()
 
-    async def _listen(self) -> None:
-        while True:
-            with suppress(RedisError, OSError):
-                client = redis.asyncio.Redis.from_url(self._redis_url, health_check_interval=10)
-                async with client, client.pubsub(ignore_subscribe_messages=True) as subscription:
-                    await subscription.subscribe(events.EVENTS_CHANNEL)
-                    while True:
-                        if message := await subscription.get_message(timeout=10):
-                            self._deliver(EventBatch.decode(message["data"]))
-            await asyncio.sleep(0.2)
+    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
+        with suppress(RedisError):
+            for message in messages(self._redis, events.EVENTS_CHANNEL):
+                batch = EventBatch.decode(message)
+                if batch.wake_dispatch:
+                    self._wake_dispatch()
+                if self._watches:
+                    loop.call_soon_threadsafe(self._deliver, batch)
 
     async def _check_database(self) -> None:
         """Notice endings that Redis did not report."""

@@ -1,8 +1,11 @@
 """A job's events, each once and in order: live, from Redis's replay log, and at last from the database."""
 
+import asyncio
 import re
 from collections.abc import AsyncGenerator, Iterable, Iterator
+from contextlib import aclosing
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 from inferq_api.streams.hub import Hub
@@ -12,6 +15,7 @@ from inferq_shared.protocol.kinds import KINDS
 from inferq_shared.redis.events import Fragment, public
 
 DONE_ID = "done"
+_EVENTS_A_TURN = 64
 
 
 class Event(NamedTuple):
@@ -63,6 +67,16 @@ class Cursor:
 
 
 async def follow(hub: Hub, job_id: str, cursor: Cursor) -> AsyncGenerator[Event, None]:
+    count = 0
+    async with aclosing(_follow(hub, job_id, cursor)) as events:
+        async for event in events:
+            yield event
+            # Replaying a long answer to a fast reader would never wait, and so never let another request run.
+            if (count := count + 1) % _EVENTS_A_TURN == 0:
+                await asyncio.sleep(0)
+
+
+async def _follow(hub: Hub, job_id: str, cursor: Cursor) -> AsyncGenerator[Event, None]:
     with hub.watch(job_id) as watch:
         job = await hub.read_job(job_id)
         for event in cursor.advance(job, [Fragment(job_id, 0, 0, {})]):
@@ -85,6 +99,6 @@ async def follow(hub: Hub, job_id: str, cursor: Cursor) -> AsyncGenerator[Event,
             fragments = [watch.fragments.popleft() for _ in range(len(watch.fragments))]
             if watch.ended.is_set():
                 job = await hub.read_job(job_id)
-        for event in cursor.advance(job, [*fragments, *await hub.read_stored_events(job)]):
+        for event in cursor.advance(job, chain(fragments, await hub.read_stored_events(job))):
             yield event
         yield Event("done", DONE_ID, job)

@@ -3,15 +3,18 @@
 import time
 from collections.abc import Collection, Iterator
 
+from sqlalchemy import Connection
+
+from inferq_api.catalog import Catalog
+from inferq_api.views.pieces import in_pieces
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Job, Json, Status
-from inferq_shared.protocol.kinds import ENDPOINTS
-from inferq_shared.store import batches, jobs
+from inferq_shared.store import batches, jobs, queues
 from inferq_shared.store.database import Database
 from inferq_shared.store.paging import Page
 
-_PAGE_BYTES = 32 * 2**20
+_LINES_A_PAGE = 500
 _AS_STORED = (
     "id",
     "status",
@@ -24,7 +27,7 @@ _AS_STORED = (
 )
 
 
-def batch_to_json(batch: batches.Batch) -> Json:
+def batch_to_json(batch: batches.Batch, waiting: Json | None = None) -> Json:
     return {
         "object": "batch",
         **{name: getattr(batch, name) for name in _AS_STORED},
@@ -35,18 +38,29 @@ def batch_to_json(batch: batches.Batch) -> Json:
         "errors": batch.errors and {"object": "list", "data": batch.errors},
         "request_counts": {"total": batch.total, "completed": batch.succeeded, "failed": batch.failed},
         "progress": _progress(batch),
+        "waiting": waiting,
         "usage": batch.usage.to_batch_json(),
     }
 
 
 def result_lines(database: Database, batch: batches.Batch, statuses: Collection[Status]) -> Iterator[bytes]:
     """JSON Lines in input order, many lines a piece."""
-    size = _PAGE_BYTES // ENDPOINTS[batch.endpoint].result_bytes
     after, more = None, True
     while more:
-        found, more = database.read(jobs.page, Page(size, after, ascending=True), batch_id=batch.id)
-        yield b"".join(jsontext.dump(_to_record(job)) + b"\n" for job in found if job.status in statuses)
+        found, more = database.read(jobs.page, Page(_LINES_A_PAGE, after, ascending=True), batch_id=batch.id)
+        wanted = jobs.with_results(database, (job for job in found if job.status in statuses))
+        yield from in_pieces(jsontext.dump(_to_record(job)) + b"\n" for job in wanted)
         after = found[-1].id if found else None
+
+
+def why_waiting(connection: Connection, batch: batches.Batch, catalog: Catalog) -> Json | None:
+    """The reason of the first of its models that cannot run."""
+    for model in queues.waiting_models(connection) if batch.status == "in_progress" else ():
+        if (waiting := catalog.why_waiting(model)) and queues.next_lines(
+            connection, model, batch.owner, batch.id, 0, 1
+        ):
+            return waiting
+    return None
 
 
 def _progress(batch: batches.Batch) -> Json | None:

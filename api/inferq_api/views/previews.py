@@ -17,8 +17,8 @@ class Previews:
         self._database = database
         self._preview = lru_cache(4096)(self._read)
 
-    def brief(self, job: Job) -> Json:
-        shown = {name: value for name, value in job.to_json().items() if name not in ("result", "cached")}
+    def brief(self, job: Job, whole: Json) -> Json:
+        shown = {name: value for name, value in whole.items() if name not in ("result", "cached")}
         return {**shown, "preview": self._preview(job.id, job.kind)}
 
     def _read(self, job_id: str, kind: Kind) -> str:

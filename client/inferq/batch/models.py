@@ -20,5 +20,3 @@ def require_models(connection: Connection, options: BatchOptions, kind: Kind) ->
         if not fitting:
             names = ", ".join(model["id"] for model in candidates)
             raise InferqError(f"{_NEEDS[kind]}. " + (f"These are not: {names}." if names else "No model is served."))
-        if all(model["error"] for model in fitting):
-            raise InferqError.from_json(fitting[0]["error"])

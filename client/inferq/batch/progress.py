@@ -1,5 +1,6 @@
 """Waits for batches, and shows how far they are."""
 
+import logging
 import time
 from collections.abc import Callable
 
@@ -8,6 +9,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, ProgressColum
 from rich.text import Text
 
 from inferq_shared.protocol.jobs import ENDED_BATCH_STATUSES, Json
+
+log = logging.getLogger(__name__)
 
 POLL_INTERVAL_S = 0.2
 
@@ -32,6 +35,7 @@ def lines_done(batch: Json) -> int:
 
 
 def wait(batches: list[Json], total: int, refresh: Callable[[str], Json]) -> list[Json]:
+    shown: set[str] = set()
     with new_bar() as progress:
         bar = progress.add_task("Answering", total=total, completed=sum(map(lines_done, batches)))
         while running := [n for n, batch in enumerate(batches) if batch["status"] not in ENDED_BATCH_STATUSES]:
@@ -40,4 +44,8 @@ def wait(batches: list[Json], total: int, refresh: Callable[[str], Json]) -> lis
                 time.sleep(POLL_INTERVAL_S / len(running) ** 0.5)
                 batches[n] = refresh(batches[n]["id"])
             progress.update(bar, completed=sum(map(lines_done, batches)))
+            reasons = {batch["waiting"]["message"] for batch in batches if batch.get("waiting")}
+            for reason in reasons - shown:
+                log.warning("Waiting. %s", reason)
+            shown = reasons
     return batches

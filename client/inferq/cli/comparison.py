@@ -11,7 +11,7 @@ from rich.live import Live
 from rich.table import Column, Table
 
 from inferq.cli.printing import console, print_json
-from inferq.cli.terminal import for_terminal
+from inferq.cli.terminal import for_terminal, report
 from inferq.client import Client
 from inferq.job import Event, Job
 from inferq.prompts import Prompt
@@ -25,7 +25,9 @@ def submitted(client: Client, prompts: Mapping[str | None, Prompt], **options: A
     jobs: list[Job] = []
     with client.cancelling(jobs):
         for model, prompt in prompts.items():
-            jobs.append(client.submit(prompt, model=model, **options))
+            jobs.append(client.submit(prompt, model=model, wait_for_model=False, **options))
+            if (waiting := jobs[-1].waiting) and waiting["reason"] in ("no_worker", "no_model"):
+                report(waiting["message"])
         yield jobs
 
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from inferq.cli.options import Json, Url
+from inferq_shared.errors import InferqError
 
 app = typer.Typer()
 
@@ -25,7 +26,7 @@ def list_jobs(
     url: Url = None,
     as_json: Json = False,
 ) -> None:
-    """List jobs, newest first; or show or cancel one."""
+    """List jobs, newest first; or show, cancel or move them."""
     if context.invoked_subcommand:
         context.default_map = {context.invoked_subcommand: {"url": url, "as_json": as_json}}
         return
@@ -56,6 +57,7 @@ def show(job_id: Annotated[str, typer.Argument(metavar="ID")], url: Url = None, 
         "id": job.id,
         "status": job.status,
         "position": job.position,
+        "waiting": job.waiting and job.waiting["message"],
         "kind": job.kind,
         "model": job.model,
         "attempts": job.attempts,
@@ -74,18 +76,48 @@ def show(job_id: Annotated[str, typer.Argument(metavar="ID")], url: Url = None, 
 
 
 @app.command()
+def move(
+    model: Annotated[str, typer.Argument(help="The model that the jobs wait for. It need not exist any more.")],
+    to: Annotated[str, typer.Argument(help="The model to run them on.")],
+    url: Url = None,
+    as_json: Json = False,
+) -> None:
+    """Move a model's waiting jobs and batch lines to another. An admin key moves every key's."""
+    reply = _change_waiting(url, "move", model=model, to=to)
+    print(json.dumps(reply) if as_json else f"Moved {reply['moved']:,} jobs.")
+    if reply["has_more"]:
+        raise InferqError(f"Some jobs still wait for {model}: {to} does not take their kind.")
+
+
+@app.command()
 def cancel(
-    job_ids: Annotated[list[str], typer.Argument(metavar="ID...")], url: Url = None, as_json: Json = False
+    job_ids: Annotated[list[str] | None, typer.Argument(metavar="[ID]...")] = None,
+    model: Annotated[str | None, typer.Option("--model", "-m", help="Cancel all that wait for this model.")] = None,
+    url: Url = None,
+    as_json: Json = False,
 ) -> None:
     """Cancel jobs. One that has already ended stays as it is."""
     from inferq.cli.printing import print_json, print_table
     from inferq.client import Client
 
+    if bool(job_ids) == bool(model):
+        raise typer.BadParameter("Give job ids, or --model.")
+    if not job_ids:
+        reply = _change_waiting(url, "cancel", model=model)
+        print(json.dumps(reply) if as_json else f"Cancelled {reply['cancelled']:,} jobs.")
+        return
     jobs = list(map(Client(url).cancel, job_ids))
     if as_json:
         print_json([job.to_json() for job in jobs])
     else:
         print_table((), ((job.id, job.status) for job in jobs))
+
+
+def _change_waiting(url: str | None, verb: str, **body: str | None) -> Any:
+    from inferq.connection import connect
+
+    # A large backlog takes minutes.
+    return connect(url).call("POST", f"/v1/jobs/{verb}", json=body, timeout=None)
 
 
 def _local_time(unix_time: float | None) -> str | None:

@@ -24,23 +24,29 @@ def models(url: Url = None, as_json: Json = False) -> None:
 
 def status(url: Url = None, as_json: Json = False) -> None:
     """Show queues and workers. It fails unless the gateway is ready."""
-    from inferq.cli.printing import print_json, print_table
+    from inferq.cli.printing import print_json, print_table, print_text
     from inferq.connection import connect
 
     # Not a Client, which would wait out the very outage that this is asked about.
     gateway = connect(url)
     found, workers = (gateway.call("GET", path)["data"] for path in ("/v1/models", "/v1/workers"))
     counts = gateway.call("GET", "/v1/summary")["queues"]
+    # Jobs can outlive their model.
+    states = {model["id"]: model["state"] for model in found}
+    states |= {name: "missing" for name in counts if name not in states}
     queues = [
-        {"model": m["id"], "state": m["state"]} | {n: counts.get(m["id"], {}).get(n, 0) for n in ("queued", "running")}
-        for m in found
+        {"model": name, "state": state} | {n: counts.get(name, {}).get(n, 0) for n in ("queued", "running")}
+        for name, state in states.items()
     ]
+    waiting = [queue["waiting"] for queue in counts.values() if "waiting" in queue]
     error = _readiness_error(gateway)
     if as_json:
-        print_json({"url": gateway.url, "ready": not error, "models": queues, "workers": workers})
+        print_json({"url": gateway.url, "ready": not error, "models": queues, "waiting": waiting, "workers": workers})
     else:
         print(f"{gateway.url} is {'not ready' if error else 'ready'}.\n")
         print_table(("MODEL", "STATE", "QUEUED", "RUNNING"), ([*queue.values()] for queue in queues))
+        for reason in waiting:
+            print_text(f"\nJobs are waiting. {reason['message']}\n")
         print()
         print_table(("WORKER FOR", "STATE", "HOST", "PID", "DEVICE", "JOBS", "RAM", "VRAM"), map(_worker_row, workers))
     if error:

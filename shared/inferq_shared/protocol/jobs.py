@@ -12,7 +12,7 @@ Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
 ENDED_BATCH_STATUSES = ("completed", "failed", "cancelled")
 
-# A smaller number runs sooner. Callers choose from 0 to 9, so every job of theirs overtakes batch lines.
+# A smaller number runs sooner. Callers choose from 0 to 9, so that their jobs come before batch lines.
 DEFAULT_PRIORITY = 5
 LAST_PRIORITY = 9
 BATCH_PRIORITY = 10
@@ -40,7 +40,6 @@ class Job:
     finished_at: float | None
     webhook_url: str | None
     owner: str
-    lost_leases: int
 
     @property
     def ended(self) -> bool:
@@ -50,12 +49,13 @@ class Job:
         """Why an ended job has no result."""
         return InferqError.from_json(self.error) if self.error else InferqError("The job was cancelled.", "cancelled")
 
-    def to_json(self, position: int | None = None) -> Json:
-        shown = {name: value for name, value in vars(self).items() if name not in ("owner", "lost_leases")}
+    def to_json(self, position: int | None = None, waiting: Json | None = None) -> Json:
+        shown = {name: value for name, value in vars(self).items() if name != "owner"}
         return {
             "object": "job",
             **shown,
             "position": position,
+            "waiting": waiting,
             "cached": bool(self.result and self.result.get("cached")),
         }
 

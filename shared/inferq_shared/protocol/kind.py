@@ -22,8 +22,8 @@ class JobKind(ABC, Generic[R]):
     # The OpenAI route, which is also a batch's endpoint.
     endpoint: ClassVar[str]
     request_type: type[R]
-    # The size of a large result. It sets how many results are read at once.
-    result_bytes: ClassVar[int]
+    # A job whose result would be larger fails.
+    max_result_bytes: ClassVar[int]
     # The name of the events that a running job sends.
     event: ClassVar[str]
     # The default for a model's `slots`.
@@ -42,6 +42,10 @@ class JobKind(ABC, Generic[R]):
     def validate(self, request: R) -> Kind:
         """The checks that parsing leaves out and that need no model. Returns the kind to store the job under."""
         return self.name
+
+    def width(self, request: R) -> int:
+        """How many of a model's slots the job can fill."""
+        return 1
 
     def request_for(self, prompt: Content) -> Json:
         if not isinstance(prompt, str):

@@ -33,7 +33,7 @@ class EventBatch:
 
     fragments: list[Fragment] = field(default_factory=list)
     ended_job_ids: list[str] = field(default_factory=list)
-    # A worker has room for more batch lines, or a batch may be complete.
+    # A worker has room for more jobs, or a batch may be complete.
     wake_dispatch: bool = False
 
     def extend(self, other: Self) -> None:

@@ -1,40 +1,44 @@
-"""Reads and deletes queues in Redis. kombu has no API for this, so only this module knows its private keys."""
+"""All that inferq assumes of kombu's insides: how it makes connections, and which keys hold a queue."""
 
 import base64
 import json
-from collections.abc import Iterable
+from typing import Any
 
-from redis import Redis
+from kombu.transport import redis as kombu_redis
+from redis import ConnectionPool, Redis
 
-from inferq_shared.protocol.jobs import LAST_PRIORITY
+from inferq_shared.redis.connection import connection_pool
 
-_PRIORITIES = range(LAST_PRIORITY + 1)
-_SEPARATOR = "|"
-# The transport options that give the layout assumed here: a list for each priority of each queue.
-LAYOUT_OPTIONS = {"priority_steps": list(_PRIORITIES), "sep": _SEPARATOR}
-
-
-class KombuQueues:
-    def __init__(self, redis: Redis) -> None:
-        self._redis = redis
-
-    def count_messages(self, queue: str, priorities: Iterable[int] = _PRIORITIES) -> int:
-        pipeline = self._redis.pipeline(transaction=False)
-        for key in _list_keys(queue, priorities):
-            pipeline.llen(key)
-        return sum(pipeline.execute())
-
-    def waiting_job_ids(self, queue: str) -> set[str]:
-        pipeline = self._redis.pipeline()
-        for key in _list_keys(queue):
-            pipeline.lrange(key, 0, -1)
-        bodies = (json.loads(message)["body"] for messages in pipeline.execute() for message in messages)
-        # Celery's message protocol 2: the body is [args, kwargs, options].
-        return {job_id for body in bodies for job_id in json.loads(base64.b64decode(body))[0]}
-
-    def discard(self, queue: str) -> None:
-        self._redis.delete(*_list_keys(queue), f"_kombu.binding.{queue}", f"_kombu.binding_permanent.{queue}")
+# With one priority, a queue is one list under its own name.
+LAYOUT_OPTIONS = {"priority_steps": [0]}
 
 
-def _list_keys(queue: str, priorities: Iterable[int] = _PRIORITIES) -> list[str]:
-    return [f"{queue}{_SEPARATOR}{priority}" if priority else queue for priority in priorities]
+class _Channel(kombu_redis.Channel):
+    def _get_pool(self, asynchronous: bool = False) -> ConnectionPool:
+        """kombu reads only some of the URLs and options that redis-py does."""
+        pool, channel = connection_pool(self.connection.client.transport_options["url"]), self
+
+        class Polled(pool.connection_class):  # type: ignore[name-defined,misc]
+            def disconnect(self, *args: Any, **kwargs: Any) -> None:
+                super().disconnect(*args, **kwargs)
+                if channel._registered:
+                    channel._on_connection_disconnect(self)  # type: ignore[no-untyped-call]
+
+        if asynchronous:
+            pool.connection_class = Polled
+        return pool
+
+
+class Transport(kombu_redis.Transport):
+    Channel = _Channel
+
+
+def waiting_job_ids(redis: Redis, queue: str) -> set[str]:
+    messages: Any = redis.lrange(queue, 0, -1)
+    bodies = (json.loads(message)["body"] for message in messages)
+    # Celery's message protocol 2: the body is [args, kwargs, options].
+    return {job_id for body in bodies for job_id in json.loads(base64.b64decode(body))[0]}
+
+
+def discard(redis: Redis, queue: str) -> None:
+    redis.delete(queue, f"_kombu.binding.{queue}", f"_kombu.binding_permanent.{queue}")

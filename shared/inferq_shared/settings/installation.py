@@ -32,7 +32,7 @@ class Address(BaseModel):
 class Settings(Address):
     data_dir: Path = Path("inferq-data")
     database_url: str | None = Field(None, repr=False)
-    redis_url: str | None = Field(None, pattern=r"^(rediss?|unix)://", repr=False)
+    redis_url: str | None = Field(None, pattern=r"^(rediss?|unix|sentinels?)://", repr=False)
     # How long a silent worker keeps its jobs. Too short, and a stalled worker's jobs run twice.
     lease_s: float = Field(6, ge=1)
     # How long a worker that is told to stop goes on with its jobs before it hands them back.

@@ -6,13 +6,10 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, func, select
 
-from inferq_shared.protocol.queues import worker_queue
 from inferq_shared.store import queues
 from inferq_shared.store.schema import counters, jobs, now
 
 _ENDINGS = counters.c.name.in_(("succeeded", "failed", "cancelled"))
-# A range of the index, which holds only the few lines that are on their way to a worker.
-_SENT_LINES = select(jobs.c.model).where(jobs.c.status == "queued", jobs.c.queue >= worker_queue("worker")).distinct()
 _RUNNING = (
     select(jobs.c.model, now() - func.min(jobs.c.started_at), func.max(jobs.c.attempts))
     .where(jobs.c.status == "running")
@@ -32,8 +29,7 @@ def of_models(connection: Connection, models: Collection[str]) -> dict[str, Mode
     if not models:
         return {}
     # Read in the order that a job moves, so that one that moves meanwhile is still seen.
-    waiting = {model for model in models if queues.has_waiting(connection, model)}
-    waiting.update(connection.scalars(_SENT_LINES))
+    waiting = {*queues.waiting_models(connection), *queues.assigned_models(connection)}
     running = {model: age if tries == 1 else math.inf for model, age, tries in connection.execute(_RUNNING)}
     return {
         model: ModelActivity(

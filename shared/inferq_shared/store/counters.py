@@ -53,10 +53,13 @@ class Increments:
         self._add(job.model, job.batch_id, amounts)
 
     def save(self, connection: Connection) -> None:
-        for batch_id, amounts in self._by_batch.items():
+        """In sorted order, so that writes that go side by side cannot deadlock."""
+        for batch_id, amounts in sorted(self._by_batch.items()):
             connection.execute(_ADD_TO_BATCH, {"batch_id": batch_id, **{f"more_{n}": amounts[n] for n in TOTALS}})
         if rows := [
-            {"model": model, "name": name, "more": more} for (model, name), more in self._by_model.items() if more
+            {"model": model, "name": name, "more": more}
+            for (model, name), more in sorted(self._by_model.items())
+            if more
         ]:
             connection.execute(_ADD_TO_COUNTER, rows)
 

@@ -1,10 +1,11 @@
 """Connections, migrations, and one writer thread a process that commits concurrent writes together."""
 
-import re
+import sqlite3
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
@@ -12,13 +13,16 @@ from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar, cast
 from alembic import command
 from alembic.config import Config
 from alembic.util import CommandError
-from sqlalchemy import Connection, create_engine, event
+from sqlalchemy import Connection
 from sqlalchemy.exc import ArgumentError, DatabaseError, OperationalError
 from sqlalchemy.exc import TimeoutError as PoolTimeout
+from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
-from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import Settings
+from inferq_shared.store import space
+from inferq_shared.store.dialects import Lock, begin_statement, make_engine
+from inferq_shared.store.reserve import Reserve
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -29,56 +33,44 @@ class _Write(NamedTuple):
     # Takes a list of items, and returns a result for each.
     change: Callable[[Connection, list[Any]], list[Any]]
     items: list[Any]
+    lock: Lock
     done: Future[list[Any]]
 
 
-_POSTGRESQL_OPTIONS: dict[str, Any] = {
-    "pool_pre_ping": True,
-    # Reads then cost no BEGIN and ROLLBACK. Writes begin their own transaction.
-    "isolation_level": "AUTOCOMMIT",
-    "connect_args": {
-        "connect_timeout": 3,
-        "tcp_user_timeout": 10_000,
-        "keepalives_idle": 10,
-        "keepalives_interval": 2,
-        # The server drops a writer that freezes while it holds the lock.
-        "options": "-c lock_timeout=5s -c idle_in_transaction_session_timeout=3s",
-    },
-}
-# Writes take turns on both databases, so that every change is as atomic on one as on the other, and none deadlocks.
-_BEGIN = {"sqlite": ["BEGIN IMMEDIATE"], "postgresql": ["BEGIN", "SELECT pg_advisory_xact_lock(1768842854)"]}
+# A pooled connection may have been closed by its server. Asking first would cost every query a round trip.
+_RECONNECTING = Retrying(
+    retry=retry_if_exception(lambda error: getattr(error, "connection_invalidated", False)),
+    stop=stop_after_attempt(2),
+    reraise=True,
+)
 
 
 class Database:
     def __init__(self, url: str) -> None:
-        # Hosting services hand out URLs with the shorter name.
-        url = re.sub(r"^postgres(ql)?://", "postgresql+psycopg://", url)
-        self.engine = create_engine(
-            url,
-            **(_POSTGRESQL_OPTIONS if url.startswith("postgresql") else {}),
-            # Parameters hold prompts, which must not reach a log.
-            hide_parameters=True,
-            json_serializer=lambda value: jsontext.dump(value).decode(),
-            pool_size=8,
-            max_overflow=8,
-            pool_timeout=5,
-        )
-        if self.engine.dialect.name not in _BEGIN:
-            raise InferqError("The database must be SQLite or PostgreSQL.")
-        if self.engine.dialect.name == "sqlite":
-            event.listen(self.engine, "connect", _configure_sqlite)
+        self.engine = make_engine(url)
+        name = self.engine.url.database
+        self.sqlite_path = Path(name) if name and self.engine.dialect.name == "sqlite" else None
+        self._reserve = Reserve(self.sqlite_path) if self.sqlite_path else None
         self._writes: SimpleQueue[_Write] = SimpleQueue()
 
     def migrate(self) -> None:
         """Call once, before any write."""
-        self._commit([write := _Write(_call_each, [_migrate], Future())])
+        self._commit([write := _Write(_call_each, [_migrate], Lock.EVERYTHING, Future())])
         write.done.result()
+        if self.sqlite_path:
+            # Another process may be doing the same.
+            with suppress(InferqError):
+                self.read(space.enable_incremental_vacuum, self.sqlite_path)
         threading.Thread(target=self._write_forever, name="writer", daemon=True).start()
+
+    def require_room(self) -> None:
+        """Call before a write that adds data. On a full disk, what room is left is for deleting."""
+        if self._reserve:
+            self._reserve.require()
 
     def read(self, query: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         try:
-            with self.engine.connect() as connection:
-                return query(connection, *args, **kwargs)
+            return cast(T, _RECONNECTING(self._read, lambda connection: query(connection, *args, **kwargs)))
         except Exception as error:
             if _is_outage(error):
                 raise _unavailable(error) from None
@@ -86,13 +78,24 @@ class Database:
 
     def write(self, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """Return once the change is on disk. It may be rolled back and run again, so it must touch only SQL."""
-        (result,) = self.write_merged(_call_each, [lambda connection: change(connection, *args, **kwargs)])
+        return self.write_under(Lock.EVERYTHING, change, *args, **kwargs)
+
+    def write_under(
+        self, lock: Lock, change: Callable[Concatenate[Connection, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        (result,) = self.write_merged(lock, _call_each, [lambda connection: change(connection, *args, **kwargs)])
         return cast(T, result)
 
-    def write_merged(self, change: Callable[[Connection, list[Item]], list[T]], items: list[Item]) -> list[T]:
+    def write_merged(
+        self, lock: Lock, change: Callable[[Connection, list[Item]], list[T]], items: list[Item]
+    ) -> list[T]:
         """For a change that returns a result for each item. Waiting writes of the same change become one call."""
-        self._writes.put(write := _Write(change, items, Future()))
+        self._writes.put(write := _Write(change, items, lock, Future()))
         return write.done.result()
+
+    def _read(self, query: Callable[[Connection], T]) -> T:
+        with self.engine.connect() as connection:
+            return query(connection)
 
     def _write_forever(self) -> None:
         while True:
@@ -100,25 +103,37 @@ class Database:
 
     def _commit(self, writes: list[_Write]) -> None:
         try:
-            with self.engine.begin() as connection:
-                for statement in _BEGIN[connection.dialect.name]:
-                    connection.exec_driver_sql(statement)
-                items: defaultdict[Any, list[Any]] = defaultdict(list)
-                for write in writes:
-                    items[write.change] += write.items
-                results = {change: iter(change(connection, merged)) for change, merged in items.items()}
+            results = self._transact(writes)
         except Exception as error:
-            if _is_outage(error):
-                for write in writes:
-                    write.done.set_exception(_unavailable(error))
-            elif len(writes) == 1:
-                writes[0].done.set_exception(error)
-            else:
+            if not _is_outage(error) and len(writes) > 1:
                 for write in writes:
                     self._commit([write])
+            elif not _is_outage(error):
+                writes[0].done.set_exception(error)
+            elif self._reserve and self._reserve.release_for(getattr(error, "orig", error)):
+                self._commit(writes)
+            else:
+                for write in writes:
+                    write.done.set_exception(_unavailable(error))
         else:
             for write in writes:
                 write.done.set_result([next(results[write.change]) for _ in write.items])
+
+    def _transact(self, writes: list[_Write]) -> dict[Any, Iterator[Any]]:
+        items: defaultdict[Any, list[Any]] = defaultdict(list)
+        for write in writes:
+            items[write.change] += write.items
+        with _RECONNECTING(self._begin, max(write.lock for write in writes)) as connection:
+            results = {change: iter(change(connection, merged)) for change, merged in items.items()}
+            connection.commit()
+        return results
+
+    def _begin(self, lock: Lock) -> Connection:
+        with ExitStack() as on_error:
+            connection = on_error.enter_context(self.engine.connect())
+            connection.exec_driver_sql(begin_statement(connection.dialect.name, lock))
+            on_error.pop_all()
+        return connection
 
 
 def _call_each(connection: Connection, changes: list[Callable[[Connection], Any]]) -> list[Any]:
@@ -150,14 +165,10 @@ def _migrate(connection: Connection) -> None:
     command.upgrade(config, "head")
 
 
-def _configure_sqlite(connection: Any, _: Any) -> None:
-    connection.isolation_level = None
-    # FULL, so that an accepted job survives a power cut.
-    connection.executescript("PRAGMA busy_timeout=5000; PRAGMA journal_mode=WAL; PRAGMA synchronous=FULL;")
-
-
 def _is_outage(error: Exception) -> bool:
-    return isinstance(error, OperationalError | PoolTimeout) or getattr(error, "connection_invalidated", False)
+    return isinstance(error, OperationalError | PoolTimeout | sqlite3.OperationalError) or getattr(
+        error, "connection_invalidated", False
+    )
 
 
 def _unavailable(error: Exception) -> InferqError:

@@ -1,36 +1,73 @@
 """Files, kept in the database in chunks, so that gateways share no disk and no write holds the lock for long."""
 
+import itertools
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from inferq_shared.errors import InferqError, not_found
 from inferq_shared.store.database import Database
+from inferq_shared.store.dialects import Lock
 from inferq_shared.store.paging import Page, read_page
 from inferq_shared.store.schema import batches, file_chunks, files, now
 
 File = Row[*tuple[Any, ...]]
 CHUNK_BYTES = 2**20
+_MOST_CHUNKS_A_SLICE = 4
 _ABANDONED_AFTER_S = 24 * 3600
 
 
 def write(database: Database, file_id: str, owner: str, filename: str, purpose: str, content: Iterable[bytes]) -> None:
     """Store a file. It stays hidden until its state is set to ready."""
+    with discarded_on_error(database, file_id):
+        for _ in write_in_steps(database, file_id, owner, filename, purpose, content):
+            pass
+
+
+def write_in_steps(
+    database: Database, file_id: str, owner: str, filename: str, purpose: str, content: Iterable[bytes]
+) -> Iterator[None]:
+    database.require_room()
     new = insert(files).values(id=file_id, state="writing", owner=owner, filename=filename, purpose=purpose)
-    database.write(lambda connection: connection.execute(new).close())
-    for number, data in enumerate(_in_chunks(content)):
-        database.write(_append, file_id, number, data)
+    database.write_under(Lock.INTAKE, lambda connection: connection.execute(new).close())
+    chunk, numbers = bytearray(), itertools.count()
+    for piece in itertools.chain(content, [None]):
+        chunk += piece or b""
+        while len(chunk) >= CHUNK_BYTES or (piece is None and chunk):
+            database.require_room()
+            database.write_under(Lock.INTAKE, _append, file_id, next(numbers), bytes(chunk[:CHUNK_BYTES]))
+            del chunk[:CHUNK_BYTES]
+        yield
+
+
+@contextmanager
+def discarded_on_error(database: Database, *file_ids: str) -> Iterator[None]:
+    """A hidden file would hold its space for a day, which on a full disk is too long."""
+    try:
+        yield
+    except BaseException:
+        with suppress(InferqError):
+            database.write(abandon, file_ids)
+        raise
 
 
 def read(database: Database, file_id: str) -> Iterator[bytes]:
-    remaining = database.read(lambda connection: connection.scalar(select(files.c.bytes).where(files.c.id == file_id)))
+    remaining = database.read(size, file_id)
     number = 0
     while remaining != 0:
         data = database.read(_chunk, file_id, number)
         yield data
         remaining -= len(data)
         number += 1
+
+
+def size(connection: Connection, file_id: str) -> int:
+    found: int | None = connection.scalar(select(files.c.bytes).where(files.c.id == file_id))
+    if found is None:
+        raise not_found("file", file_id)
+    return found
 
 
 def get(connection: Connection, file_id: str, owner: str) -> File:
@@ -63,9 +100,13 @@ def garbage(connection: Connection) -> list[str]:
     return list(connection.scalars(query))
 
 
-def erase(connection: Connection, file_id: str) -> None:
-    connection.execute(delete(file_chunks).where(file_chunks.c.file_id == file_id))
-    connection.execute(delete(files).where(files.c.id == file_id))
+def erase(connection: Connection, _: int, limit: int, file_id: str) -> int:
+    """A slice. The file itself goes after its last chunk."""
+    chunks = file_chunks.c.file_id == file_id
+    some = select(file_chunks.c.number).where(chunks).limit(min(limit, _MOST_CHUNKS_A_SLICE))
+    if not (count := connection.execute(delete(file_chunks).where(chunks, file_chunks.c.number.in_(some))).rowcount):
+        connection.execute(delete(files).where(files.c.id == file_id))
+    return count
 
 
 def _append(connection: Connection, file_id: str, number: int, data: bytes) -> None:
@@ -79,14 +120,3 @@ def _chunk(connection: Connection, file_id: str, number: int) -> bytes:
     if data is None:
         raise InferqError(f"{file_id} was deleted while it was being read.", "not_found")
     return data
-
-
-def _in_chunks(pieces: Iterable[bytes]) -> Iterator[bytes]:
-    chunk = bytearray()
-    for piece in pieces:
-        chunk += piece
-        if len(chunk) >= CHUNK_BYTES:
-            yield bytes(chunk)
-            chunk.clear()
-    if chunk:
-        yield bytes(chunk)

@@ -1,5 +1,7 @@
 """What a job made besides its result: its events, for late subscribers, and its images."""
 
+from collections.abc import Sequence
+
 from sqlalchemy import Connection, insert, select
 
 from inferq_shared.errors import not_found
@@ -10,11 +12,11 @@ from inferq_shared.store.schema import event_logs, images
 _INSERT_EVENTS = insert(event_logs)
 
 
-def save(connection: Connection, outcome: Outcome) -> None:
-    if len(outcome.events) > 1:
-        connection.execute(_INSERT_EVENTS, {"job_id": outcome.job.id, "events": list(map(public, outcome.events))})
-    for number, png in enumerate(outcome.images):
-        connection.execute(insert(images), {"job_id": outcome.job.id, "number": number, "png": png})
+def save(connection: Connection, outcomes: Sequence[Outcome]) -> None:
+    if logs := [{"job_id": o.job.id, "events": list(map(public, o.events))} for o in outcomes if len(o.events) > 1]:
+        connection.execute(_INSERT_EVENTS, logs)
+    if pngs := [{"job_id": o.job.id, "number": n, "png": png} for o in outcomes for n, png in enumerate(o.images)]:
+        connection.execute(insert(images), pngs)
 
 
 def events(connection: Connection, job_id: str) -> list[Json]:

@@ -14,6 +14,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    true,
 )
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.functions import FunctionElement
@@ -56,14 +57,20 @@ jobs = Table(
     Column("batch_id", Text),
     # A batch line's place when the lines are ordered by prompt.
     Column("rank", Integer),
-    # The Celery queue that the job was sent to. Null for a batch line that is still held back.
-    Column("queue", Text),
+    # How much of a worker's capacity it takes.
+    Column("width", Integer, nullable=False, server_default="1"),
+    # If false, the job fails when its model cannot be loaded.
+    Column("wait_for_model", Boolean, nullable=False, server_default=true()),
+    # The worker that it has been assigned to. Null while it is held back.
+    Column("worker_id", Text),
     # The fencing token: it rises with every claim, and every later write of an attempt is conditional on it.
     Column("attempts", Integer, nullable=False, default=0),
+    # These five are explained in suspects.py.
     Column("lost_leases", Integer, nullable=False, default=0),
-    # Whether this attempt runs alone, and how many that did have lost their worker.
-    Column("running_alone", Boolean, nullable=False, default=False),
-    Column("crashes", Integer, nullable=False, default=0),
+    Column("crashes", Integer, nullable=False, server_default="0"),
+    Column("group_limit", Integer),
+    Column("suspect_started", Boolean, nullable=False, default=False),
+    Column("solo_crashes", Integer, nullable=False, default=0),
     Column("lease_expires_at", Double),
     Column("created_at", Double, nullable=False, default=now()),
     Column("started_at", Double),
@@ -82,8 +89,7 @@ jobs = Table(
     Index("jobs_by_model", "owner", "model", "id"),
     Index("jobs_by_kind", "owner", "kind", "id"),
     Index("jobs_by_batch", "batch_id", "id"),
-    Index("jobs_by_queue", "status", "queue", "priority", "id"),
-    Index("jobs_by_rank", "status", "queue", "batch_id", "model", "rank"),
+    Index("jobs_by_flow", "status", "worker_id", "model", "priority", "owner", "batch_id", "rank", "id"),
 )
 
 # Apart from jobs, so that renewing a lease does not rewrite a large request.
@@ -137,8 +143,8 @@ batches = Table(
         )
     ),
     Column("created_at", Double, nullable=False, default=now()),
-    # When lines were last sent to a worker. The batch that has waited longest goes next.
-    Column("fed_at", Double, nullable=False, default=0),
+    # The kinds that each model took when the batch was made.
+    Column("models", NullableJson),
     *(
         Column(f"{status}_at", Double)
         for status in ("in_progress", "finalizing", "completed", "failed", "cancelling", "cancelled")
@@ -187,7 +193,7 @@ workers = Table(
     Column("id", Text, primary_key=True),
     Column("model", Text, nullable=False),
     Column("state", Text, nullable=False),
-    # The batch lines that it should hold at once.
+    # The total width of the jobs that it should hold: twice its slots.
     Column("capacity", Integer, nullable=False),
     Column("started_at", Double, nullable=False, default=now()),
     Column("expires_at", Double, nullable=False),

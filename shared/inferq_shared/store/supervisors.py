@@ -23,7 +23,7 @@ class SupervisorRecord:
     resident: bool = True
     # When the last command that it has acted on was issued.
     applied_command_at: float = 0
-    # Why the model could not be loaded.
+    # Why the model could not be loaded. It stays while loading is tried again.
     error: str | None = None
     # By the model's settings.
     possible_kinds: list[Kind] = field(default_factory=list)
@@ -33,8 +33,6 @@ class SupervisorRecord:
     memory_bytes: int | None = None
     vram_bytes: int | None = None
     alive: bool = True
-    # How long ago its last announcement ran out.
-    silent_s: float = 0
 
 
 class LoadCommand(NamedTuple):
@@ -43,9 +41,7 @@ class LoadCommand(NamedTuple):
 
 
 _ANNOUNCED = [column for column in supervisors.c if column.name != "expires_at"]
-_ALL = select(
-    *_ANNOUNCED, presence.is_alive(supervisors).label("alive"), (now() - supervisors.c.expires_at).label("silent_s")
-).order_by(supervisors.c.id)
+_ALL = select(*_ANNOUNCED, presence.is_alive(supervisors).label("alive")).order_by(supervisors.c.id)
 
 
 def announce(connection: Connection, record: SupervisorRecord, lease_s: float) -> None:

@@ -12,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from harness import free_port
 from inferq_shared.errors import InferqError
 from inferq_worker.engines.weights.files import find_file, find_mmproj, identify
 
@@ -27,10 +28,13 @@ FIND = """
 import json, sys
 from inferq_shared.errors import InferqError
 from inferq_worker.engines.weights.files import find_file
+from inferq_worker.engines.weights.checkpoints import find_checkpoint
 from inferq_worker.engines.weights.files import find_mmproj
 
 def find(source, suffix):
     try:
+        if suffix == "checkpoint":
+            return str(find_checkpoint(source))
         return (find_mmproj(source) if suffix == "mmproj" else find_file(source, suffix)).read_text()
     except InferqError as error:
         return str(error)
@@ -46,7 +50,11 @@ class Hub(BaseHTTPRequestHandler):
         parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").strip("/").split("/")
         repository, action, name = "/".join(parts[:2]), parts[2:3], "/".join(parts[4:])
         files = REPOSITORIES.get(repository)
-        if not files or ("private" in repository and self.headers["Authorization"] != f"Bearer {TOKEN}"):
+        if self.server.status == "silent":
+            self.rfile.read(1)
+        elif self.server.status:
+            self.reply(self.server.status, "")
+        elif not files or ("private" in repository and self.headers["Authorization"] != f"Bearer {TOKEN}"):
             self.reply(401, "", {"X-Error-Code": "RepoNotFound"})
         elif action == ["tree"]:
             self.reply(200, json.dumps([{"type": "file", "path": f, "size": len(f), "oid": "0" * 40} for f in files]))
@@ -77,10 +85,12 @@ def hub(tmp_path):
         own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "no_proxy": "*"}
         arguments = json.dumps([source if isinstance(source, tuple) else (source, ".gguf") for source in sources])
         command = [sys.executable, "-c", FIND, arguments]
-        return json.loads(subprocess.check_output(command, cwd=tmp_path, env={**inherited, **own, **variables}))
+        return json.loads(
+            subprocess.check_output(command, cwd=tmp_path, env={**inherited, **own, **variables}, timeout=20)
+        )
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.downloads, server.find = [], find
+        server.downloads, server.find, server.status = [], find, None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -123,6 +133,20 @@ def test_what_was_downloaded_is_found_without_the_hub(hub):
     sources = ["owner/many:Q8_0", "owner/many/m-Q4_K.gguf", "owner/one"]
     found = hub.find(*sources)
     assert hub.find(*sources, HF_HUB_OFFLINE="1") == found == [SPLIT[0], "m-Q4_K.gguf", "only.gguf"]
+
+
+@pytest.mark.parametrize("status", [429, 500, "silent", "closed"])
+def test_what_was_downloaded_does_not_wait_for_a_hub_that_is_in_trouble(hub, tmp_path, status):
+    folder = tmp_path / "hub/models--owner--checkpoint"
+    (snapshot := folder / "snapshots" / ("a" * 40)).mkdir(parents=True)
+    (folder / "refs").mkdir()
+    (folder / "refs/main").write_text("a" * 40)
+    for name in ("config.json", "model.safetensors"):
+        (snapshot / name).touch()
+    sources = ["owner/many:Q8_0", "owner/many/m-Q4_K.gguf"]
+    found, hub.status = hub.find(*sources), status
+    closed = {"HF_ENDPOINT": f"http://127.0.0.1:{free_port()}"} if status == "closed" else {}
+    assert hub.find(*sources, ("owner/checkpoint", "checkpoint"), **closed) == [*found, str(snapshot)]
 
 
 def test_a_mistyped_path_is_not_taken_for_a_repository(hub, tmp_path):

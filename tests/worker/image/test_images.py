@@ -200,9 +200,8 @@ def test_a_cancel_kills_the_drawing_and_the_waiting_jobs_run_by_priority(stack):
     _, child = worker_and_child(stack)
     waiting = {priority: stack.submit({"prompt": "a fox"}, "image", priority=priority) for priority in (7, 1, 4)}
     unwanted = stack.submit(ENDLESS, "image", priority=0)
-    for job_id in (*waiting.values(), unwanted):
-        with stack.subscribe(job_id) as events:
-            next(event for event in events if event["data"].get("status") == "running")
+    with stack.subscribe(unwanted) as events:
+        next(event for event in events if event["data"].get("status") == "running")
     for job_id in (unwanted, endless):
         stack.http.post(f"/v1/jobs/{job_id}/cancel").raise_for_status()
     jobs = sorted(map(stack.ended, waiting.values()), key=lambda job: job["finished_at"])
@@ -244,10 +243,12 @@ def test_the_drawing_dies_with_a_killed_worker(stack):
     assert picture(png(stack)).size == (32, 16)
 
 
-def test_a_truncated_file_ends_its_jobs_with_the_reason(new_stack, checkpoint, tmp_path):
+def test_a_truncated_file_ends_a_job_that_will_not_wait_with_the_reason(new_stack, checkpoint, tmp_path):
     broken = tmp_path / "broken.safetensors"
     broken.write_bytes(checkpoint.read_bytes()[:5_000_000])
-    job = new_stack(models(broken)).start(wait_for="/health").run({"prompt": "a fox"}, kind="image")
+    job = (
+        new_stack(models(broken)).start(wait_for="/health").run({"prompt": "a fox"}, kind="image", wait_for_model=False)
+    )
     assert job["error"]["code"] == "model_load_failed"
     assert "broken.safetensors" in job["error"]["message"]
 

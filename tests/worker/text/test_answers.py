@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import TextModel
 from inferq_worker.text.answers import Planner
@@ -113,3 +114,29 @@ def test_an_unexpected_error_in_one_answer_fails_it_alone():
     run(engine, broken, sound)
     assert "unforeseen" in broken.sequences[0].error.message
     assert sound.sequences[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [{"guided_regex": "(a{1000}){1000}"}, {"guided_regex": "a{100}{100}{100}"}, {"guided_choice": ["a" * 200_000]}],
+)
+def test_a_very_long_forced_run_is_found_a_token_at_a_time(constraint):
+    engine = CountingEngine()
+    assert answer(chat(max_tokens=5, **constraint), engine).content == "aaaaa"
+    assert engine.steps[1:] == [1] * 4
+
+
+def test_a_prompt_that_is_far_too_long_is_refused_after_tokenising_a_small_part_of_it():
+    class Counting(Vocabulary):
+        characters = 0
+
+        def encode(self, text, *, controls):
+            self.characters += len(text)
+            return super().encode(text, controls=controls)
+
+    vocabulary = Counting()
+    vocabulary.pieces = [*TOKENS, b" " * 1000]
+    planner = Planner(TextModel(CountingEngine(), vocabulary, "cpu", TEMPLATE), ModelSettings(source="none"), [])
+    with pytest.raises(InferqError, match="at least"):
+        planner.plan(JOB, chat("word " * 80_000))
+    assert vocabulary.characters < 20_000

@@ -2,6 +2,8 @@ import http.server
 import ipaddress
 import socket
 import struct
+import subprocess
+import sys
 import threading
 import zlib
 
@@ -99,7 +101,7 @@ def servers():
 
 
 def download(url, allowed=LOOPBACK, timeout_s=30):
-    return outbound.download(url, allowed, 1000, timeout_s)
+    return outbound.download([url], allowed, 1000, 1000, timeout_s)[0]
 
 
 def test_loopback_is_refused_unless_allowed_and_after_a_redirect_too(servers):
@@ -142,3 +144,35 @@ def test_only_public_addresses_are_permitted():
     wrapped = ["::ffff:127.0.0.1", "64:ff9b::7f00:1", "2002:7f00:1::", "::127.0.0.1"]
     assert [address for address in private + wrapped if outbound.is_permitted(address, [])] == []
     assert all(outbound.is_permitted(address, []) for address in ("11.0.0.1", "2600::1", "64:ff9b::b00:1"))
+
+
+def test_one_deadline_and_one_size_hold_for_all_of_a_jobs_images(servers):
+    large, stalls = (f"{servers[0].url}{path}" for path in ("/large", "/stalls"))
+    assert outbound.download([large] * 2, LOOPBACK, 5000, 10_000, 30) == [b"x" * 5000] * 2
+    with pytest.raises(InferqError, match="together"):
+        outbound.download([large] * 3, LOOPBACK, 5000, 10_000, 30)
+    with pytest.raises(InferqError, match="longer"):
+        outbound.download([stalls] * 32, LOOPBACK, 5000, 10_000, 0.2)
+    assert len(servers[0].hosts) <= 5 + 8
+
+
+DECODE = """
+import resource, sys, psutil
+from inferq_worker.text.picture import Picture
+picture = Picture(sys.stdin.buffer.read())
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 450 * 2**20,) * 2)
+image = picture.pixels()
+print(*image.size, *image.getpixel((image.width - 1, image.height - 1)))
+"""
+
+
+@pytest.mark.parametrize(
+    ("form", "mode", "size", "expected"),
+    [("PNG", "RGBA", (8900, 8900), [2967, 2967, 255, 255, 255]), ("JPEG", "L", (16320, 12240), [3060, 4080, 0, 0, 0])],
+)
+def test_a_huge_picture_is_reduced_within_a_memory_cap(form, mode, size, expected):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = saved(Image.new(mode, size), form, exif=exif, compress_level=1)
+    printed = subprocess.run([sys.executable, "-c", DECODE], input=data, capture_output=True, check=True).stdout
+    assert list(map(int, printed.split())) == expected

@@ -57,9 +57,9 @@ class HashingEngine:
         self.cells.truncate(slot, 0)
 
 
-def add(scheduler, engine, prompt, max_tokens, priority=0):
+def add(scheduler, engine, prompt, max_tokens, priority=0, owner=""):
     request = CompletionRequest(prompt=list(prompt), max_tokens=max_tokens, temperature=0)
-    sequence = Sequence(TextModel(engine, Vocabulary(), "cpu", None), request, list(prompt), priority)
+    sequence = Sequence(TextModel(engine, Vocabulary(), "cpu", None), request, list(prompt), priority, owner=owner)
     scheduler.add(sequence)
     return sequence
 
@@ -97,7 +97,7 @@ def test_every_answer_is_right_whatever_the_arrivals_memory_and_cancellations(
     scheduler = Scheduler(engine, step_tokens, draft_tokens=4)
     sequences = []
     for prompt, max_tokens, priority, steps, cancel in actions:
-        sequences.append(add(scheduler, engine, prompt, max_tokens, priority))
+        sequences.append(add(scheduler, engine, prompt, max_tokens, priority, owner="b" * (cancel % 4 == 3)))
         for _ in range(steps):
             scheduler.step()
         if cancel < len(sequences) and not sequences[cancel].ended:
@@ -167,3 +167,32 @@ def test_an_engine_that_fails_on_anything_is_not_blamed_on_the_job():
     with pytest.raises(TypeError):
         scheduler.step()
     assert not sequence.ended
+
+
+@pytest.mark.parametrize(("priority", "theirs"), [(5, 8), (10, 2)])
+def test_a_second_key_gets_half_the_slots_at_the_same_priority_and_an_eighth_at_a_lower_one(priority, theirs):
+    engine = HashingEngine(50_000, running=16)
+    scheduler = Scheduler(engine, 64)
+    for owner, level in [("first", 5), ("second", priority)]:
+        for n in range(40):
+            add(scheduler, engine, [n], 500, level, owner)
+        stepped = [scheduler.step() for _ in range(5)][-1]
+    assert (len(stepped), sum(sequence.owner == "second" for sequence in stepped)) == (16, theirs)
+
+
+def test_one_keys_long_prompts_do_not_keep_anothers_from_being_read():
+    engine = HashingEngine(50_000)
+    scheduler = Scheduler(engine, 50)
+    for letter in b"abc":
+        add(scheduler, engine, [letter] * 5000, 1, owner="first")
+    scheduler.step()
+    theirs = add(scheduler, engine, b"d" * 50, 1, owner="second")
+    assert [scheduler.step() for _ in range(2)] == [[], [theirs]]
+
+
+def test_keys_take_turns_at_a_single_slot():
+    engine = HashingEngine(5000, running=1)
+    scheduler = Scheduler(engine, 50)
+    for owner in "aaabbb":
+        add(scheduler, engine, b"x", 1, owner=owner)
+    assert "".join(scheduler.step()[0].owner for _ in range(6)) == "ababab"

@@ -5,15 +5,18 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 
 from inferq_shared.errors import InferqError
+from inferq_shared.protocol.fair_share import Flow
 from inferq_shared.protocol.jobs import Job, Json, Outcome
 from inferq_shared.redis.events import Fragment
+from inferq_shared.store.suspects import Suspicion
 
 
 class Attempt:
     """Any thread may settle it, and the first outcome stands. The engine drops a settled attempt at its next step."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, suspicion: Suspicion) -> None:
         self.job = job
+        self.suspicion = suspicion
         self.outcome: Future[Outcome] = Future()
         self.answer_key: str | None = None
         self._events: list[Json] = []
@@ -23,6 +26,10 @@ class Attempt:
     @property
     def key(self) -> tuple[str, int]:
         return self.job.id, self.job.attempts
+
+    @property
+    def flow(self) -> Flow:
+        return Flow(self.job.priority, self.job.owner)
 
     @property
     def has_output(self) -> bool:

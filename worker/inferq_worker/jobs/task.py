@@ -9,12 +9,13 @@ from typing import Generic
 from redis import Redis, RedisError
 
 from inferq_shared.errors import InferqError, wrong_kind
+from inferq_shared.limits import MAX_FETCH_S
 from inferq_shared.process import log_failure
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.redis import events
 from inferq_shared.redis.events import EventBatch
 from inferq_worker.jobs.attempt import Attempt
-from inferq_worker.jobs.isolation import Isolation
+from inferq_worker.jobs.isolation import RETRY_S, Isolation
 from inferq_worker.jobs.leases import Leases
 from inferq_worker.jobs.reuse import Reuse
 from inferq_worker.jobs.runner import Prepared, Resumable, Runner
@@ -24,8 +25,6 @@ log = logging.getLogger(__name__)
 
 # A run's jobs reach the engine in slices, so that it need not wait for all of their images to be read.
 _PREPARE_SLICE_S = 0.1
-# One lost worker proves nothing about a job. After this many, it runs alone.
-_SUSPECT_AFTER_LOST_LEASES = 2
 
 
 class Task(Generic[Prepared]):
@@ -37,7 +36,7 @@ class Task(Generic[Prepared]):
         self._reuse = reuse
         self._redis = redis
         self._isolation = Isolation()
-        self._deadlines = Deadlines(hang_timeout_s)
+        self._deadlines = Deadlines(hang_timeout_s + MAX_FETCH_S)
 
     def run(self, job_ids: list[str]) -> None:
         try:
@@ -53,21 +52,17 @@ class Task(Generic[Prepared]):
             self._leases.release(attempts)
             self._reuse.forget(attempts)
 
-    def _run(self, claimed: dict[Attempt, Json]) -> None:
-        suspects = {a: claimed.pop(a) for a in list(claimed) if a.job.lost_leases >= _SUSPECT_AFTER_LOST_LEASES}
-        self._isolation.join(claimed)
-        self._run_to_end(claimed)
-        for attempt, body in suspects.items():
-            with self._isolation.alone():
-                self._leases.mark_running_alone(attempt)
-                self._run_to_end({attempt: body})
-
-    def _run_to_end(self, claimed: dict[Attempt, Json]) -> None:
-        pending = {attempt.outcome: attempt for attempt in claimed}
+    def _run(self, waiting: dict[Attempt, Json]) -> None:
+        pending = {attempt.outcome: attempt for attempt in waiting}
+        admitted: dict[Attempt, Json] = {}
         while pending:
-            if claimed:
-                self._reuse.submit(self._prepare_some(claimed))
-            settled, _ = wait(pending, timeout=0 if claimed else None, return_when=FIRST_COMPLETED)
+            if starting := self._isolation.admit(list(waiting)):
+                self._leases.mark_suspects_started(starting)
+                admitted |= {attempt: waiting.pop(attempt) for attempt in starting}
+            if admitted:
+                self._reuse.submit(self._prepare_some(admitted))
+            timeout_s = 0 if admitted else RETRY_S if waiting else None
+            settled, _ = wait(pending, timeout_s, return_when=FIRST_COMPLETED)
             if attempts := [pending.pop(outcome) for outcome in settled]:
                 self._leases.store(attempts)
                 self._reuse.forget(attempts)

@@ -23,11 +23,8 @@ class Cores:
         self._threads = 0
         self._spare = SpareCpus(self._cpus)
         self._folder = folder or Path(tempfile.gettempdir()) / f"inferq-cores-{os.getuid()}"
-        self._folder.mkdir(mode=0o700, exist_ok=True)
         self._path = self._folder / f"{worker_id}.new"
-        self._file = self._path.open("x")
-        fcntl.flock(self._file, fcntl.LOCK_EX)
-        print(json.dumps(self._cpus), file=self._file, flush=True)
+        self._register()
         self.mark_idle()
         # Reading clears away the files of workers that have ended.
         list(self._neighbours(".idle"))
@@ -48,17 +45,27 @@ class Cores:
         self._spare.reset()
         self._rename(".idle")
 
+    def _register(self) -> None:
+        # A temporary folder that is full, or being cleaned, must not end a worker.
+        with suppress(OSError):
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._file = self._path.open("wb", buffering=0)
+            fcntl.flock(self._file, fcntl.LOCK_EX)
+            self._file.write(json.dumps(self._cpus).encode())
+
     def _rename(self, state: str) -> None:
         if self._path.suffix != state:
-            # Something that cleans the temporary folder must not end a worker.
-            with suppress(OSError):
-                self._path = self._path.rename(self._path.with_suffix(state))
+            earlier, self._path = self._path, self._path.with_suffix(state)
+            try:
+                earlier.rename(self._path)
+            except OSError:
+                self._register()
 
     def _neighbours(self, state: str) -> Iterator[set[int]]:
         for path in self._folder.glob(f"*{state}"):
             if path != self._path:
                 # The file may have been renamed since it was listed.
-                with suppress(OSError), path.open() as file:
+                with suppress(OSError, ValueError), path.open() as file:
                     try:
                         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                     except BlockingIOError:

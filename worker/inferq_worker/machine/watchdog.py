@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from inferq_shared.process import Loop
+from inferq_worker.machine.clock import awake_time
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +42,7 @@ class Deadlines:
 
     @contextmanager
     def watching(self, job_id: str) -> Iterator[None]:
-        self._started_at[job_id] = time.monotonic()
+        self._started_at[job_id] = awake_time()
         try:
             yield
         finally:
@@ -49,6 +50,6 @@ class Deadlines:
 
     def _check(self) -> None:
         for job_id, started_at in list(self._started_at.items()):
-            if time.monotonic() - started_at > self._timeout_s:
+            if awake_time() - started_at > self._timeout_s:
                 log.error("Preparing %s has hung. This worker exits, and its jobs will run again.", job_id)
                 os._exit(1)

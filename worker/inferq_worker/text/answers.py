@@ -1,7 +1,6 @@
 """A text job as sequences for the scheduler, and those sequences as the job's result."""
 
 import hashlib
-import time
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
@@ -17,6 +16,7 @@ from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest,
 from inferq_shared.protocol.usage import Usage
 from inferq_shared.redis.events import TOKENS_FIELD
 from inferq_shared.settings import ModelSettings
+from inferq_worker.machine.clock import awake_time
 from inferq_worker.text.decoding.grammar import Grammars, Thinking, marker_tokens, to_lark
 from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.model import TextModel
@@ -35,14 +35,15 @@ _NOT_IN_KEY = {"messages", "prompt", "model", "stream", "stream_options", "cache
 @dataclass
 class Answers:
     job: Job
+    request: TextRequest
     # Each prompt's n sequences in turn.
     sequences: list[Sequence]
-    n: int
     # Equal for jobs with the same owner, weights, prompt and parameters.
     fingerprint: str
     reusable: bool
     _choices: defaultdict[int, results.Choice] = field(default_factory=lambda: defaultdict(results.Choice))
     _reported: dict[int, int] = field(default_factory=dict)
+    _answer_tokens: int = 0
 
     @property
     def answer_key(self) -> str | None:
@@ -50,16 +51,19 @@ class Answers:
 
     @property
     def running_s(self) -> float:
-        now = time.monotonic()
+        now = awake_time()
         return now - next((sequence.started_at for sequence in self.sequences if sequence.started_at), now)
 
     def take_deltas(self, sequence: Sequence) -> list[Json]:
+        """Raises InferqError once the answers are too long for a result."""
         deltas, sequence.deltas = sequence.deltas, []
         for delta in deltas:
             self._choices[sequence.index].add(delta)
         if deltas:
-            deltas[-1][TOKENS_FIELD] = sequence.tokens[self._reported.get(sequence.index, sequence.prompt_tokens) :]
-            self._reported[sequence.index] = len(sequence.tokens)
+            tokens = sequence.tokens[self._reported.get(sequence.index, sequence.prompt_tokens) :]
+            deltas[-1][TOKENS_FIELD], self._reported[sequence.index] = tokens, len(sequence.tokens)
+            self._answer_tokens += len(tokens)
+            text_kind(self.job.kind).require_room(self.request, self._answer_tokens)
         return deltas if len(self.sequences) == 1 else [{**delta, "index": sequence.index} for delta in deltas]
 
     def resume(self, deltas: list[Json]) -> None:
@@ -67,13 +71,12 @@ class Answers:
         for delta in deltas:
             sequence = self.sequences[delta.get("index", 0)]
             self._choices[sequence.index].add(delta)
-            sequence.force(delta.get(TOKENS_FIELD, ()))
-            sequence.deltas.clear()
+            sequence.resume(delta.get(TOKENS_FIELD, ()))
             self._reported[sequence.index] = len(sequence.tokens)
 
     @property
     def usage(self) -> Usage:
-        firsts = self.sequences[:: self.n]
+        firsts = self.sequences[:: self.request.n]
         return Usage(
             input_tokens=sum(sequence.prompt_tokens for sequence in firsts),
             cached_tokens=sum(sequence.cached_tokens for sequence in firsts),
@@ -129,7 +132,11 @@ class Planner:
         sequences = [s for place, prompt in enumerate(prompts) for s in self._sequences(job, request, prompt, place)]
         deterministic = not request.temperature or request.seed is not None
         reusable = request.cache and deterministic and bool(self._model.weights_id)
-        return Answers(job, sequences, request.n, self._fingerprint(job, request, prompts), reusable)
+        # Without its prompts, which may hold megabytes of pictures.
+        options = request.model_copy(
+            update=dict.fromkeys(type(request).model_fields.keys() & {"messages", "prompt"}, ())
+        )
+        return Answers(job, options, sequences, self._fingerprint(job, request, prompts), reusable)
 
     def _sequences(self, job: Job, request: TextRequest, prompt: Prompt, place: int) -> Iterator[Sequence]:
         """The choices of the request's prompt at this place."""

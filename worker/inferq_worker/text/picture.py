@@ -2,18 +2,26 @@
 
 import hashlib
 import io
+import itertools
+import math
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+import pi_heif
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 
 from inferq_shared.errors import InferqError
-from inferq_shared.limits import MAX_IMAGE_PIXELS
+from inferq_shared.limits import MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS, MAX_KEPT_PIXELS
 from inferq_shared.protocol.jobs import DEFAULT_OWNER
 
 # Pillow reads many more, one of them by running Ghostscript.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_BAND_PIXELS = 2**20
+
+pi_heif.register_heif_opener()
+Image.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS
 
 
 @dataclass(frozen=True)
@@ -31,14 +39,25 @@ class Picture:
         return hashlib.sha256(self.data).digest() + bytes([self.low_detail]) + self.owner.encode()
 
     def pixels(self) -> Image.Image:
-        """Upright RGB, with transparent areas white."""
+        """Upright RGB, with transparent areas white, reduced to at most MAX_KEPT_PIXELS."""
         try:
             image = Image.open(io.BytesIO(self.data), formats=_FORMATS)
-            if image.width * image.height > MAX_IMAGE_PIXELS:
+            # A baseline JPEG is decoded straight to a smaller size. A progressive one is held whole meanwhile.
+            baseline = isinstance(image, JpegImageFile) and not image.info.get("progressive")
+            if image.width * image.height > (MAX_JPEG_PIXELS if baseline else MAX_IMAGE_PIXELS):
                 raise Image.DecompressionBombError
-            return _to_rgb(ImageOps.exif_transpose(image))
+            if baseline:
+                factor = _reduction(image)
+                image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
+            small = _reduced_rgb(image)
+            small.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
+            ImageOps.exif_transpose(small, in_place=True)
+            return small
         except Image.DecompressionBombError:
-            raise InferqError(f"The image has more than {MAX_IMAGE_PIXELS:,} pixels.", "invalid_image") from None
+            message = (
+                f"The image has more than {MAX_IMAGE_PIXELS:,} pixels, or for a baseline JPEG {MAX_JPEG_PIXELS:,}."
+            )
+            raise InferqError(message, "invalid_image") from None
         except UnidentifiedImageError:
             raise InferqError(f"The image is not one of: {', '.join(_FORMATS)}.", "invalid_image") from None
         except Exception as error:
@@ -66,6 +85,23 @@ def flatten(layout: list[int | Tile]) -> tuple[list[int], dict[int, Tile]]:
     """A layout's tokens, and the tile that each negative one stands for."""
     runs = ([item.token] * item.length if isinstance(item, Tile) else [item] for item in layout)
     return [token for run in runs for token in run], {item.token: item for item in layout if isinstance(item, Tile)}
+
+
+def _reduction(image: Image.Image) -> int:
+    return math.ceil(math.sqrt(image.width * image.height / MAX_KEPT_PIXELS))
+
+
+def _reduced_rgb(image: Image.Image) -> Image.Image:
+    """Converted a band at a time, since each conversion of the whole would take as much memory as it does."""
+    image.load()
+    factor = _reduction(image)
+    small = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    width = min(image.width, _BAND_PIXELS // factor * factor)
+    height = max(1, _BAND_PIXELS // width // factor) * factor
+    for top, left in itertools.product(range(0, image.height, height), range(0, image.width, width)):
+        band = image.crop((left, top, min(left + width, image.width), min(top + height, image.height)))
+        small.paste(_to_rgb(band).reduce(factor), (left // factor, top // factor))
+    return small
 
 
 def _to_rgb(image: Image.Image) -> Image.Image:

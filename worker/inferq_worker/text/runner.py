@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection
 from queue import SimpleQueue
 
+from inferq_shared.errors import InferqError
 from inferq_shared.outbound import Network
 from inferq_shared.protocol.jobs import Job, Json
 from inferq_shared.protocol.text.kinds import text_kinds
@@ -62,7 +63,11 @@ class TextRunner(Runner[Answers]):
         fragments: list[Fragment] = []
         for sequence in changed:
             attempt = self._attempts[sequence]
-            deltas = self._answers[attempt].take_deltas(sequence)
+            try:
+                deltas = self._answers[attempt].take_deltas(sequence)
+            except InferqError as error:
+                attempt.fail(error)
+                continue
             # Batch lines publish no tokens: a subscriber gets their text when they end.
             if not attempt.job.batch_id and not attempt.outcome.done():
                 fragments += map(attempt.record, deltas)

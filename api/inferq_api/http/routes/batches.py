@@ -1,19 +1,26 @@
 """/v1/batches"""
 
+import asyncio
+
 from fastapi import APIRouter
 from fastapi.responses import StreamingResponse
 from pydantic import Field, field_validator
 
+from inferq_api.gateway import Gateway
+from inferq_api.http.bodies import JsonRoute
 from inferq_api.http.dependencies import IdempotencyKey, Owner, Paging, TheGateway
-from inferq_api.http.json_route import JsonRoute
 from inferq_api.http.replies import Reply, deleted_reply, list_reply
 from inferq_api.submission import Metadata, WebhookUrl
-from inferq_api.views.batches import batch_to_json, result_lines
+from inferq_api.views.batches import batch_to_json, result_lines, why_waiting
 from inferq_shared.protocol.body import Body
+from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.kinds import ENDPOINTS
 from inferq_shared.store import batches
 
 router = APIRouter(prefix="/v1/batches", route_class=JsonRoute)
+
+
+_DELETION_POLL_S = 0.05
 
 
 class BatchRequest(Body):
@@ -33,22 +40,20 @@ class BatchRequest(Body):
 
 @router.post("")
 def create_batch(gateway: TheGateway, owner: Owner, new: BatchRequest, idempotency_key: IdempotencyKey = None) -> Reply:
-    gateway.webhooks.check(new.webhook_url)
-    gateway.quota.take(owner, 0)
-    batch = gateway.database.write(batches.create, batches.NewBatch(owner, **new.model_dump()), idempotency_key)
-    gateway.batch_files.wake()
+    batch = gateway.submitter.create_batch(batches.NewBatch(owner, **new.model_dump()), idempotency_key)
+    gateway.bulk_work.wake()
     return Reply(batch_to_json(batch))
 
 
 @router.get("")
 def list_batches(gateway: TheGateway, owner: Owner, page: Paging) -> Reply:
     found, more = gateway.database.read(batches.page, page, owner)
-    return list_reply([batch_to_json(batch) for batch in found], more)
+    return list_reply([_to_json(gateway, batch) for batch in found], more)
 
 
 @router.get("/{batch_id}")
 def get_batch(gateway: TheGateway, owner: Owner, batch_id: str) -> Reply:
-    return Reply(batch_to_json(gateway.database.read(batches.get, batch_id, owner)))
+    return Reply(_to_json(gateway, gateway.database.read(batches.get, batch_id, owner)))
 
 
 @router.get("/{batch_id}/results")
@@ -62,11 +67,18 @@ def batch_results(gateway: TheGateway, owner: Owner, batch_id: str) -> Streaming
 @router.post("/{batch_id}/cancel")
 def cancel_batch(gateway: TheGateway, owner: Owner, batch_id: str) -> Reply:
     batch = gateway.canceller.cancel_batch(batch_id, owner)
-    gateway.batch_files.wake()
+    gateway.bulk_work.wake()
     return Reply(batch_to_json(batch))
 
 
 @router.delete("/{batch_id}")
-def delete_batch(gateway: TheGateway, owner: Owner, batch_id: str) -> Reply:
-    gateway.database.write(batches.remove, batch_id, owner)
+async def delete_batch(gateway: TheGateway, owner: Owner, batch_id: str) -> Reply:
+    await asyncio.to_thread(gateway.database.write, batches.mark_deleted, batch_id, owner)
+    gateway.bulk_work.wake()
+    while await asyncio.to_thread(gateway.database.read, batches.exists, batch_id):
+        await asyncio.sleep(_DELETION_POLL_S)
     return deleted_reply("batch", batch_id)
+
+
+def _to_json(gateway: Gateway, batch: batches.Batch) -> Json:
+    return batch_to_json(batch, gateway.database.read(why_waiting, batch, gateway.catalogs.recent()))

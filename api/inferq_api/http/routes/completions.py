@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
+from functools import partial
 
 from fastapi import APIRouter, Request, Response
 
 from inferq_api.gateway import Gateway
-from inferq_api.http.calls import call, collect, refusal
+from inferq_api.http.bodies import JsonRoute
+from inferq_api.http.calls import Respond, call, collect, refusal
 from inferq_api.http.dependencies import IdempotencyKey, TheGateway
-from inferq_api.http.json_route import JsonRoute
 from inferq_api.http.replies import event_stream
 from inferq_api.streams.hub import Hub
 from inferq_api.streams.relay import Cursor, follow
@@ -43,15 +44,13 @@ async def completion(
 async def _complete(
     gateway: Gateway, http: Request, kind: Kind, body: ChatRequest | CompletionRequest, key: str | None
 ) -> Response:
-    async def respond(job: Job) -> Response:
-        if body.stream:
-            return await _stream(gateway.hub, job, body.stream_options.include_usage)
-        return await collect(gateway.hub, http, job)
-
+    respond: Respond = partial(collect, gateway.hub)
+    if body.stream:
+        respond = partial(_stream, gateway.hub, include_usage=body.stream_options.include_usage)
     return await call(gateway, http, kind, body, key, respond)
 
 
-async def _stream(hub: Hub, job: Job, include_usage: bool) -> Response:
+async def _stream(hub: Hub, _: Request, job: Job, include_usage: bool) -> Response:
     chunks = _chunks(hub, job, include_usage)
     first = asyncio.ensure_future(anext(chunks))
     try:

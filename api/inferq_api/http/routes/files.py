@@ -6,15 +6,17 @@ from fastapi import APIRouter, Form, Query, UploadFile
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict
 
+from inferq_api.http.bodies import UploadRoute
 from inferq_api.http.dependencies import Owner, TheGateway
 from inferq_api.http.replies import Reply, deleted_reply, list_reply
+from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.limits import MAX_FILE_BYTES, too_large
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.store import files
 from inferq_shared.store.paging import Page
 
-router = APIRouter(prefix="/v1/files")
+router = APIRouter(prefix="/v1/files", route_class=UploadRoute)
 
 
 class Upload(BaseModel):
@@ -32,7 +34,12 @@ def upload_file(
         raise too_large("file", MAX_FILE_BYTES)
     content = iter(lambda: upload.file.file.read(files.CHUNK_BYTES), b"")
     file_id = new_id("file-")
-    files.write(gateway.database, file_id, owner, upload.file.filename or "upload", upload.purpose, content)
+    try:
+        files.write(gateway.database, file_id, owner, upload.file.filename or "upload", upload.purpose, content)
+    except InferqError:
+        # To erase the part that was stored.
+        gateway.bulk_work.wake()
+        raise
     gateway.database.write(files.set_state, file_id, "ready")
     return get_file(gateway, owner, file_id)
 
@@ -66,7 +73,7 @@ def file_content(gateway: TheGateway, owner: Owner, file_id: str) -> StreamingRe
 def delete_file(gateway: TheGateway, owner: Owner, file_id: str) -> Reply:
     gateway.database.read(files.get, file_id, owner)
     gateway.database.write(files.set_state, file_id, "deleted")
-    gateway.batch_files.wake()
+    gateway.bulk_work.wake()
     return deleted_reply("file", file_id)
 
 

@@ -6,28 +6,32 @@ from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
 from fastapi.concurrency import run_in_threadpool
+from pydantic import Field
 
+from inferq_api.catalog import Catalog
 from inferq_api.gateway import Gateway
+from inferq_api.http.bodies import JsonRoute
 from inferq_api.http.calls import with_full_urls
-from inferq_api.http.dependencies import IdempotencyKey, Owner, Paging, TheGateway
-from inferq_api.http.json_route import JsonRoute
-from inferq_api.http.replies import Reply, deleted_reply, event_stream, list_reply
+from inferq_api.http.dependencies import IdempotencyKey, IsAdmin, Owner, Paging, TheGateway
+from inferq_api.http.replies import Reply, deleted_reply, event_stream, list_reply, streamed_list_reply
 from inferq_api.streams.relay import DONE_ID, Cursor, follow
 from inferq_api.submission import Submission
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
+from inferq_shared.protocol.body import Body
 from inferq_shared.protocol.jobs import DEFAULT_PRIORITY, Job, Json, Kind, Status
-from inferq_shared.store import jobs
+from inferq_shared.protocol.kinds import KINDS
+from inferq_shared.store import jobs, queues
 
 router = APIRouter(prefix="/v1", route_class=JsonRoute)
 
 
 @router.post("/jobs", status_code=202)
 async def submit_job(
-    gateway: TheGateway, owner: Owner, submission: Submission, idempotency_key: IdempotencyKey = None
+    gateway: TheGateway, owner: Owner, http: Request, submission: Submission, idempotency_key: IdempotencyKey = None
 ) -> Reply:
     job = await gateway.submitter.submit(submission, owner, idempotency_key)
-    return Reply(job.to_json(), 202, {"Location": f"/v1/jobs/{job.id}"})
+    return Reply(_to_json(http, gateway.catalogs.recent(), job), 202, {"Location": f"/v1/jobs/{job.id}"})
 
 
 @router.get("/jobs")
@@ -41,13 +45,42 @@ def list_jobs(
     model: str | None = None,
     batch_id: str | None = None,
     brief: Annotated[bool, Query(description="Give each job's `preview` in place of its result.")] = False,
-) -> Reply:
+) -> Response:
     found, more = gateway.database.read(
         jobs.page, page, brief, owner=owner, status=status, kind=kind, model=model, batch_id=batch_id
     )
+    catalog = gateway.catalogs.recent()
     if brief:
-        return list_reply([gateway.previews.brief(job) for job in found], more)
-    return list_reply([with_full_urls(http, job).to_json() for job in found], more)
+        return list_reply([gateway.previews.brief(job, _to_json(http, catalog, job)) for job in found], more)
+    items = (_to_json(http, catalog, job) for job in jobs.with_results(gateway.database, found))
+    if any(map(jobs.lacks_result, found)):
+        return streamed_list_reply(items, found[0].id, found[-1].id, more)
+    return list_reply(list(items), more)
+
+
+class OfModel(Body):
+    model: str = Field(min_length=1, pattern="^[^\\x00]*$")
+
+
+class Move(OfModel):
+    to: str
+
+
+@router.post("/jobs/cancel")
+def cancel_waiting(gateway: TheGateway, owner: Owner, admin: IsAdmin, which: OfModel) -> Reply:
+    """Cancel a model's jobs and batch lines that no worker holds. An admin key cancels every key's."""
+    return Reply({"cancelled": gateway.canceller.cancel_waiting(which.model, None if admin else owner)})
+
+
+@router.post("/jobs/move")
+def move_waiting(gateway: TheGateway, owner: Owner, admin: IsAdmin, move: Move) -> Reply:
+    """Give another model those jobs, as far as it takes their kinds."""
+    catalog, whose = gateway.catalogs.read(), None if admin else owner
+    if (target := catalog.resolve(move.to)) == move.model:
+        raise InferqError("to: name another model", param="to")
+    moved = gateway.canceller.move_waiting(move.model, whose, target, catalog.offers()[target])
+    left = gateway.database.read(queues.held_back_ids, move.model, whose, KINDS, 1)
+    return Reply({"moved": moved, "has_more": bool(left)})
 
 
 @router.get("/jobs/{job_id}")
@@ -57,9 +90,8 @@ async def get_job(
     if wait:
         gateway.hub.require_room()
     job = await gateway.hub.wait_for_end(job_id, owner, wait)
-    if job.status != "queued":
-        return Reply(with_full_urls(http, job).to_json())
-    return Reply(job.to_json(await run_in_threadpool(gateway.database.read, jobs.position, job)))
+    position = await run_in_threadpool(gateway.database.read, queues.position, job) if job.status == "queued" else None
+    return Reply(_to_json(http, gateway.catalogs.recent(), job, position))
 
 
 @router.get("/jobs/{job_id}/request")
@@ -97,7 +129,9 @@ def cancel_job(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
 
 
 @router.post("/jobs/{job_id}/retry", status_code=202)
-async def retry_job(gateway: TheGateway, owner: Owner, job_id: str, idempotency_key: IdempotencyKey = None) -> Reply:
+async def retry_job(
+    gateway: TheGateway, owner: Owner, http: Request, job_id: str, idempotency_key: IdempotencyKey = None
+) -> Reply:
     """Submit an ended job's request again, as a new job."""
     job = await gateway.hub.read_job(job_id, owner)
     if not job.ended:
@@ -110,7 +144,7 @@ async def retry_job(gateway: TheGateway, owner: Owner, job_id: str, idempotency_
         metadata=job.metadata,
         webhook_url=job.webhook_url,
     )
-    return await submit_job(gateway, owner, submission, idempotency_key)
+    return await submit_job(gateway, owner, http, submission, idempotency_key)
 
 
 @router.delete("/jobs/{job_id}")
@@ -122,6 +156,12 @@ def delete_job(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
 @router.get("/webhooks/secret")
 def webhook_secret(gateway: TheGateway, owner: Owner) -> Reply:
     return Reply({"secret": gateway.webhooks.secret(owner)})
+
+
+def _to_json(http: Request, catalog: Catalog, job: Job, position: int | None = None) -> Json:
+    return with_full_urls(http, job).to_json(
+        position, catalog.why_waiting(job.model) if job.status == "queued" else None
+    )
 
 
 def _stored_request(gateway: Gateway, job: Job) -> Json:

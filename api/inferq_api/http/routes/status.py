@@ -31,6 +31,7 @@ def ready(gateway: TheGateway) -> Reply:
         gateway.redis.ping()
     except RedisError:
         raise InferqError("Redis cannot be reached.", "unavailable") from None
+    gateway.database.require_room()
     if not gateway.catalogs.read().ready:
         # This route needs no key, so it names no model.
         raise InferqError("Not every resident model is ready. /v1/models shows their states.", "unavailable")

@@ -17,10 +17,13 @@ router = APIRouter()
 def summary(gateway: TheGateway, owner: Owner, admin: IsAdmin) -> Reply:
     """An admin key gets the whole fleet's figures. Another gets the queues of its own jobs, and no totals."""
     queues: defaultdict[str, Json] = defaultdict(lambda: {"queued": 0, "running": 0, "oldest_queued_s": None})
+    catalog = gateway.catalogs.recent()
     for model, status, count, age_s in gateway.depths.read(None if admin else owner):
         queues[model][status] = count
         if status == "queued":
             queues[model]["oldest_queued_s"] = age_s
+            if waiting := catalog.why_waiting(model):
+                queues[model]["waiting"] = waiting
     totals = None
     if admin:
         totals = dict.fromkeys(counters.TOTALS, 0)

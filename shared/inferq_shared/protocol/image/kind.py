@@ -9,7 +9,8 @@ class ImageKind(JobKind[ImageRequest]):
     name = "image"
     endpoint = "/v1/images/generations"
     request_type = ImageRequest
-    result_bytes = 8 * 2**20
+    # Ten images of noise at the largest size.
+    max_result_bytes = 96 * 2**20
     event = "progress"
     # Images are drawn one at a time, so holding more jobs would only keep them from other workers.
     slots = 1

@@ -3,6 +3,8 @@
 from abc import abstractmethod
 from typing import Any, ClassVar, TypeVar
 
+from inferq_shared.errors import InferqError
+from inferq_shared.limits import too_large
 from inferq_shared.protocol.jobs import Job, Json, Kind
 from inferq_shared.protocol.kind import Content, JobKind
 from inferq_shared.protocol.text.attachments import user_message
@@ -12,6 +14,8 @@ from inferq_shared.protocol.text.results import Choice, deltas_of
 from inferq_shared.protocol.usage import Usage
 
 R = TypeVar("R", bound=TextRequest)
+# What each takes of a result, with its event.
+_TOKEN_BYTES, _LOGPROB_BYTES = 16, 64
 
 
 def text_kinds(vision: bool) -> tuple[Kind, ...]:
@@ -20,7 +24,7 @@ def text_kinds(vision: bool) -> tuple[Kind, ...]:
 
 
 class TextKind(JobKind[R]):
-    result_bytes = 2**16
+    max_result_bytes = 16 * 2**20
     event = "delta"
     # The `object` of a response, and of a chunk of its stream.
     response_object: ClassVar[str]
@@ -41,7 +45,20 @@ class TextKind(JobKind[R]):
 
     def validate(self, request: R) -> Kind:
         require_compilable(request)
+        if request.ignore_eos and request.max_tokens:
+            self.require_room(request, self.width(request) * request.max_tokens)
         return self.name
+
+    def require_room(self, request: R, answer_tokens: int) -> None:
+        """Refuse answers that are too long for a result, before memory is spent on them."""
+        logprobs = 0 if request.alternatives is None else 1 + request.alternatives
+        if answer_tokens > (most := self.max_result_bytes // (_TOKEN_BYTES + _LOGPROB_BYTES * logprobs)):
+            error = too_large("result", self.max_result_bytes)
+            hint = f"It holds {most:,} such tokens: lower n, max_tokens or the number of logprobs."
+            raise InferqError(f"{error} {hint}", error.code)
+
+    def width(self, request: R) -> int:
+        return request.n
 
     def usage(self, result: Json) -> Usage:
         return Usage.from_completion_json(result["usage"])
@@ -98,6 +115,9 @@ class CompletionKind(TextKind[CompletionRequest]):
     request_type = CompletionRequest
     example = {"stream": True, "prompt": "A job queue is", "max_tokens": 40}
     response_object = chunk_object = "text_completion"
+
+    def width(self, request: CompletionRequest) -> int:
+        return request.n * len(request.prompt)
 
     def preview(self, request: Json) -> str:
         return _text_in(request["prompt"])

@@ -13,7 +13,7 @@ from inferq_worker.engines.diffusion.native import NativeModel
 
 def main(connection: Connection) -> None:
     # Ctrl-C and service managers signal every process. Dying first would fail a job that the worker hands back.
-    for stop in (signal.SIGINT, signal.SIGTERM):
+    for stop in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop, signal.SIG_IGN)
     threading.Thread(target=_exit_with_the_worker, daemon=True).start()
     with suppress(EOFError, ConnectionError):

@@ -1,5 +1,6 @@
 """Holds an answer to a request's constraints, with llguidance."""
 
+import math
 import re
 import threading
 from collections.abc import Iterable
@@ -20,6 +21,9 @@ from inferq_worker.text.output.tool_formats import TOOL_MARKERS, ToolFormat
 
 Thinking = Literal["no", "maybe", "opened"]
 _ANY_TEXT = "/(?s:.*)/"
+# llguidance finds all of a forced run in one call, on the engine's thread. Past this length, it is told not to look.
+_MAX_FORCED_CHARS = 4096
+_NO_FORCING = '%llguidance {"no_forcing": true}\n'
 
 
 def to_lark(request: TextRequest, tool_format: ToolFormat, thinking: Thinking, padded: bool) -> str | None:
@@ -105,9 +109,18 @@ class Grammars:
                 self._tokenizer = self._tokenizer or LLTokenizer(
                     TokenizerWrapper(_Tokens(self._vocabulary)), eos_token=ends
                 )
+                text = _NO_FORCING + lark if _may_force_long_runs(lark) else lark
                 limits = LLParserLimits(verbose_errors=False)
-                self._compiled[owner, lark] = LLMatcher(self._tokenizer, lark, log_level=0, limits=limits)
+                self._compiled[owner, lark] = LLMatcher(self._tokenizer, text, log_level=0, limits=limits)
             return Grammar(self._compiled[owner, lark].deep_copy())
+
+
+def _may_force_long_runs(lark: str) -> bool:
+    """An overestimate, by the longest literal and the counts of repetitions. A false alarm costs only speed."""
+    counts = [int(count) for count in re.findall(r'(?:\{\s*|"minLength": )([0-9]{1,9})', lark)]
+    nested = math.prod(max(1, int(count)) for count in re.findall(r"[)}?*+]\{\s*([0-9]{1,9})", lark))
+    longest_literal = max(map(len, re.findall(r'"(?:[^"\\]|\\.)*+"', lark)), default=0)
+    return max(max(counts, default=1) * nested, longest_literal) > _MAX_FORCED_CHARS
 
 
 def marker_tokens(vocabulary: Vocabulary, markers: Iterable[str]) -> dict[str, int]:

@@ -1,5 +1,7 @@
 """Log probabilities of the model's own distribution, before penalties, constraints and temperature."""
 
+from functools import lru_cache
+
 import numpy as np
 
 from inferq_shared.protocol.jobs import Json
@@ -32,7 +34,18 @@ class Logprobs:
             "text_offset": [offset],
         }
 
+    def skip(self, tokens: list[int]) -> None:
+        self._offset += sum(len(self._spelling(token)[0]) for token in tokens)
+
     def _entry(self, token: int, scores: Logits) -> Json:
-        piece = self._pieces[token] if token < len(self._pieces) else b""
-        logprob = max(float(scores[token]), _IMPOSSIBLE)
-        return {"token": piece.decode(errors="replace"), "logprob": logprob, "bytes": list(piece)}
+        text, data = self._spelling(token)
+        return {"token": text, "logprob": max(float(scores[token]), _IMPOSSIBLE), "bytes": data}
+
+    def _spelling(self, token: int) -> tuple[str, list[int]]:
+        return _spell(self._pieces[token] if token < len(self._pieces) else b"")
+
+
+@lru_cache(2**16)
+def _spell(piece: bytes) -> tuple[str, list[int]]:
+    """Entries share these, which would otherwise take more than half of their memory."""
+    return piece.decode(errors="replace"), list(piece)

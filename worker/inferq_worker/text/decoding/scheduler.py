@@ -1,17 +1,18 @@
 """Continuous batching with chunked prefill. A step admits what fits, feeds the engine once, and records the tokens."""
 
-import bisect
 import itertools
 import logging
 import math
-import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
 from typing import NamedTuple, cast
 
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.process import log_failure
+from inferq_shared.protocol.fair_share import FairOrder, Flow
+from inferq_worker.jobs.fair_queue import FairQueue
+from inferq_worker.machine.clock import awake_time
 from inferq_worker.text.decoding.drafts import AcceptanceRates, Drafter
 from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.decoding.slots import Slots
@@ -46,8 +47,9 @@ class Scheduler:
         self._max_drafting_jobs = max_drafting_jobs
         self._acceptance: defaultdict[tuple[str, bool], AcceptanceRates] = defaultdict(AcceptanceRates)
         self._arrivals = itertools.count()
-        self._waiting: list[Sequence] = []
+        self._waiting: FairQueue[Sequence] = FairQueue(self._max_running, age=_order)
         self._running: dict[int, Sequence] = {}
+        self._flows: Counter[Flow] = Counter()
         # Running sequences that wait for another to compute their prefix.
         self._following: dict[Sequence, Prefix] = {}
 
@@ -59,13 +61,13 @@ class Scheduler:
         sequence.arrival = next(self._arrivals)
         if self._draft_tokens:
             sequence.drafter = Drafter(sequence.tokens, self._acceptance[sequence.owner, sequence.greedy])
-        bisect.insort(self._waiting, sequence, key=_order)
+        self._waiting.add(sequence.flow, sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot in self._running:
             self._release(sequence)
         else:
-            self._waiting.remove(sequence)
+            self._waiting.remove(sequence.flow, sequence)
 
     def step(self) -> list[Sequence]:
         """Returns the sequences that gained a token or failed. Those that ended have left the scheduler."""
@@ -73,7 +75,7 @@ class Scheduler:
         feeds = self._choose()
         while sum(len(feed.tokens) for feed in feeds) > self._engine.free_tokens:
             if not self._slots.evict():
-                self._pause(max(self._running.values(), key=_order))
+                self._pause(self._last_running(self._waiting.order(self._flows)))
                 feeds = self._choose()
         changed = self._run(feeds) if feeds else []
         for sequence, prefix in list(self._following.items()):
@@ -86,19 +88,33 @@ class Scheduler:
         return changed
 
     def _admit(self) -> None:
-        while self._waiting and self._unread_ahead_of(self._waiting[0]) < self._step_tokens:
-            sequence = self._waiting[0]
+        while self._waiting and (sequence := self._next_to_admit()):
             prefix = self._best_prefix(sequence)
             if self._make_room(sequence, prefix):
-                self._start(self._waiting.pop(0), prefix)
-            elif (last := max(self._running.values(), key=_order)).priority > sequence.priority:
-                self._pause(last)
-            else:
+                self._waiting.remove(sequence.flow, sequence, served=True)
+                self._start(sequence, prefix)
+                continue
+            order = self._waiting.order(self._flows)
+            last = self._last_running(order)
+            if order.rank(last.flow, self._flows[last.flow] - 1) <= order.rank(
+                sequence.flow, self._flows[sequence.flow]
+            ):
                 return
+            self._pause(last)
+
+    def _next_to_admit(self) -> Sequence | None:
+        """A key's next prompt waits until the next step would reach it."""
+        heads = self._waiting.heads(self._flows)
+        return next((sequence for sequence in heads if self._unread_ahead_of(sequence) < self._step_tokens), None)
 
     def _unread_ahead_of(self, sequence: Sequence) -> int:
-        ahead = (s for s in self._running.values() if s.priority <= sequence.priority and s not in self._following)
-        return sum(len(s.tokens) - s.computed - 1 for s in ahead)
+        ahead = (s for s in self._running.values() if s.owner == sequence.owner and s.priority <= sequence.priority)
+        return sum(len(s.tokens) - s.computed - 1 for s in ahead if s not in self._following)
+
+    def _last_running(self, order: FairOrder) -> Sequence:
+        """The newest sequence of the flow that is furthest over its share."""
+        flow = max(+self._flows, key=lambda flow: order.rank(flow, self._flows[flow] - 1))
+        return max((sequence for sequence in self._running.values() if sequence.flow == flow), key=_order)
 
     def _best_prefix(self, sequence: Sequence) -> Prefix:
         best = Prefix(None, 0)
@@ -134,8 +150,9 @@ class Scheduler:
 
     def _start(self, sequence: Sequence, prefix: Prefix) -> None:
         sequence.slot = self._slots.take(sequence.owner, sequence.tokens, keep=prefix.slot)
-        sequence.started_at = sequence.started_at or time.monotonic()
+        sequence.started_at = sequence.started_at or awake_time()
         self._running[sequence.slot] = sequence
+        self._flows[sequence.flow] += 1
         if self._is_computed(prefix):
             self._share(sequence, prefix)
         else:
@@ -155,16 +172,20 @@ class Scheduler:
     def _choose(self) -> list[Feed]:
         """A token for every sequence that is answering, and up to `step_tokens` of prompts."""
         feeds = []
-        budget = self._step_tokens
         running = sorted(self._running.values(), key=_order)
+        # The keys that have prompts to read share the step evenly.
+        readers = {s.owner for s in running if len(s.tokens) - s.computed > 1 and s not in self._following}
+        share = -(-self._step_tokens // max(1, len(readers)))
+        budgets = dict.fromkeys(readers, share)
         for sequence in running:
+            budget = budgets.get(sequence.owner, 0)
             if sequence.priority > running[0].priority:
                 # Each of a more urgent job's tokens waits for the whole step.
-                budget = min(budget, self._step_tokens // 4)
+                budget = min(budget, max(1, share // 4))
             unread = len(sequence.tokens) - sequence.computed
             count = 1 if unread == 1 else self._chunk_length(sequence, max(0, min(unread, budget)))
             if count and sequence not in self._following:
-                budget -= count if unread > 1 else 0
+                budgets[sequence.owner] = budget - (count if unread > 1 else 0)
                 tokens = sequence.tokens[sequence.computed : sequence.computed + count]
                 draft = self._draft(sequence) if count == unread else []
                 logits = int(count == unread) + len(draft)
@@ -224,11 +245,12 @@ class Scheduler:
     def _pause(self, sequence: Sequence) -> None:
         """Send a sequence back to wait. It keeps its answer so far, and its slot becomes a cached prefix."""
         self._release(sequence)
-        bisect.insort(self._waiting, sequence, key=_order)
+        self._waiting.add(sequence.flow, sequence)
 
     def _release(self, sequence: Sequence) -> None:
         slot = sequence.slot
         del self._running[slot]
+        self._flows[sequence.flow] -= 1
         self._following.pop(sequence, None)
         self._slots.cache(slot, sequence.tokens[: sequence.computed])
         sequence.slot, sequence.computed = -1, 0

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 
 from inferq_shared.errors import InferqError
+from inferq_shared.protocol.fair_share import Flow
 from inferq_shared.protocol.jobs import DEFAULT_OWNER, Json
 from inferq_shared.protocol.text.requests import ChatRequest, TextRequest
 from inferq_worker.text.decoding.drafts import Drafter
@@ -34,6 +35,7 @@ class Sequence:
     ) -> None:
         self.priority = priority
         self.owner = owner
+        self.flow = Flow(priority, owner)
         self.greedy = not request.temperature
         # Its place among the job's choices.
         self.index = index
@@ -99,6 +101,14 @@ class Sequence:
             if not self.ended:
                 self._sampler.skip()
                 self._append(token)
+
+    def resume(self, tokens: Iterable[int]) -> None:
+        """Add tokens that an earlier attempt has sent."""
+        start = len(self.tokens)
+        self.force(tokens)
+        self.deltas.clear()
+        if self._logprobs:
+            self._logprobs.skip(self.tokens[start:])
 
     def _append(self, token: int, logprobs: Json | None = None) -> None:
         self.tokens.append(token)

@@ -3,7 +3,7 @@
 import base64
 import binascii
 import threading
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from urllib.parse import unquote
 
@@ -11,12 +11,11 @@ from cachetools import LRUCache
 
 from inferq_shared import outbound
 from inferq_shared.errors import InferqError
-from inferq_shared.limits import MAX_IMAGE_BYTES, too_large
+from inferq_shared.limits import MAX_FETCH_S, MAX_FETCHED_BYTES, MAX_IMAGE_BYTES, too_large
 from inferq_shared.protocol.text.messages import ImageUrl
 from inferq_worker.text.model import Vision
 from inferq_worker.text.picture import Picture, Tile
 
-_FETCH_TIMEOUT_S = 20
 _NO_PICTURE = Picture(b"")
 
 
@@ -28,30 +27,39 @@ class ImageReader:
         # One picture is decoded at a time, which bounds memory and does each only once.
         self._decoding = threading.Lock()
 
-    def layout(self, image: ImageUrl, owner: str) -> list[int | Tile]:
-        picture = Picture(self._read(image.url), image.detail == "low", owner)
+    def layouts(self, images: Sequence[ImageUrl], owner: str) -> list[list[int | Tile]]:
+        fetched = self._fetch(list({image.url for image in images if image.url[:5].lower() != "data:"}))
+        files = (fetched[image.url] if image.url in fetched else _decode(image.url) for image in images)
+        return [self._layout(Picture(data, i.detail == "low", owner)) for i, data in zip(images, files, strict=True)]
+
+    def _layout(self, picture: Picture) -> list[int | Tile]:
         with self._decoding:
             if picture.key not in self._layouts:
                 self._layouts[picture.key] = _of(_NO_PICTURE, self._vision.layout(picture))
             return _of(picture, self._layouts[picture.key])
 
-    def _read(self, url: str) -> bytes:
-        if url[:5].lower() != "data:":
-            try:
-                return outbound.download(url, self._allowed_networks, MAX_IMAGE_BYTES, _FETCH_TIMEOUT_S)
-            except InferqError as error:
-                raise InferqError(f"The image could not be fetched: {error}.", "invalid_image_url") from None
-        header, _, encoded = url.partition(",")
+    def _fetch(self, urls: list[str]) -> dict[str, bytes]:
+        if not urls:
+            return {}
         try:
-            if not header.lower().endswith(";base64"):
-                raise ValueError
-            # The URL-safe alphabet, line breaks and missing padding are all common.
-            data = base64.urlsafe_b64decode(unquote(encoded) + "==")
-        except (binascii.Error, ValueError):
-            raise InferqError("Expected a data URL of the form data:image/png;base64,…", "invalid_image_url") from None
-        if len(data) > MAX_IMAGE_BYTES:
-            raise too_large("image", MAX_IMAGE_BYTES)
-        return data
+            files = outbound.download(urls, self._allowed_networks, MAX_IMAGE_BYTES, MAX_FETCHED_BYTES, MAX_FETCH_S)
+        except InferqError as error:
+            raise InferqError(f"An image could not be fetched: {error}.", "invalid_image_url") from None
+        return dict(zip(urls, files, strict=True))
+
+
+def _decode(data_url: str) -> bytes:
+    header, _, encoded = data_url.partition(",")
+    try:
+        if not header.lower().endswith(";base64"):
+            raise ValueError
+        # The URL-safe alphabet, line breaks and missing padding are all common.
+        data = base64.urlsafe_b64decode(unquote(encoded) + "==")
+    except (binascii.Error, ValueError):
+        raise InferqError("Expected a data URL of the form data:image/png;base64,…", "invalid_image_url") from None
+    if len(data) > MAX_IMAGE_BYTES:
+        raise too_large("image", MAX_IMAGE_BYTES)
+    return data
 
 
 def _of(picture: Picture, layout: list[int | Tile]) -> list[int | Tile]:

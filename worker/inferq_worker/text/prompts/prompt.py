@@ -2,7 +2,9 @@
 
 import re
 import secrets
-from collections.abc import Collection
+import threading
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -18,6 +20,12 @@ from inferq_worker.text.prompts.conversation import template_options, to_convers
 from inferq_worker.text.prompts.images import ImageReader
 from inferq_worker.text.prompts.template import ChatTemplate
 
+_PIECE_CHARS = 2**14
+# A cut between two pieces adds fewer tokens than this.
+_CUT_TOKENS = 32
+# A text with more characters than this for each token of the context is unlikely to fit.
+_CHARS_A_TOKEN = 8
+
 
 @dataclass
 class Prompt:
@@ -32,6 +40,7 @@ class PromptFormat:
         self._vocabulary = vocabulary = model.vocabulary
         self._context_tokens = model.engine.context_tokens
         self._longest_token_bytes = max(map(len, vocabulary.pieces))
+        self._long_texts = threading.Lock()
         self._system_prompt = settings.system_prompt
         source = settings.chat_template or model.chat_template
         if source and source == settings.chat_template and source.endswith(".jinja"):
@@ -71,8 +80,8 @@ class PromptFormat:
             if not all(0 <= token < len(self._vocabulary.pieces) for token in prompt):
                 raise InferqError(f"prompt: token ids run from 0 to {len(self._vocabulary.pieces) - 1}", param="prompt")
             return prompt
-        self._check_length(len(prompt), "prompt")
-        tokens, start = self._vocabulary.encode(prompt, controls=True), self._vocabulary.start_token
+        with self._tokenising(prompt, "prompt"):
+            tokens, start = self._vocabulary.encode(prompt, controls=True), self._vocabulary.start_token
         return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
     def _chat(self, request: ChatRequest, owner: str) -> Prompt:
@@ -80,20 +89,22 @@ class PromptFormat:
             raise InferqError("This model has no chat template. Send it a completion instead.", param="messages")
         messages, tools = to_conversation(request, self.template, self._system_prompt, self._image_text)
         text = self.template.render(*self._escape_controls([messages, tools, template_options(request)]))
-        self._check_length(len(text.replace(self._mark, "")), "messages")
         first, *after_images = text.split(self._placeholder)
         if len(after_images) != len(request.images) or (after_images and not self._images):
             raise InferqError("The model's chat template has no place for one of the images.", param="messages")
+        layouts = self._images.layouts([part.image_url for part in request.images], owner) if self._images else []
         prompt, pending = Prompt([], ending=text[-32:]), first
-        for image, following in zip(request.images, after_images, strict=True):
-            assert self._images
-            tokens, tiles = flatten(self._images.layout(image.image_url, owner))
-            # Plain text at the layout's edges is tokenised with its neighbours, as it was in training.
-            solid = [n for n, token in enumerate(tokens) if token < 0 or token in self._vocabulary.controls]
-            prompt.tokens += self._encode(pending + self._spell(tokens[: solid[0]])) + tokens[solid[0] : solid[-1] + 1]
-            prompt.tiles |= tiles
-            pending = self._spell(tokens[solid[-1] + 1 :]) + following
-        prompt.tokens += self._encode(pending)
+        with self._tokenising(text, "messages"):
+            for layout, following in zip(layouts, after_images, strict=True):
+                tokens, tiles = flatten(layout)
+                # Plain text at the layout's edges is tokenised with its neighbours, as it was in training.
+                solid = [n for n, token in enumerate(tokens) if token < 0 or token in self._vocabulary.controls]
+                prompt.tokens += (
+                    self._encode(pending + self._spell(tokens[: solid[0]])) + tokens[solid[0] : solid[-1] + 1]
+                )
+                prompt.tiles |= tiles
+                pending = self._spell(tokens[solid[-1] + 1 :]) + following
+            prompt.tokens += self._encode(pending)
         if prompt.tokens and prompt.tokens[-1] < 0:
             raise InferqError("The prompt ends in an image. Add text after it.", param="messages")
         return prompt
@@ -118,9 +129,24 @@ class PromptFormat:
         return [token for n, part in parts for token in self._vocabulary.encode(part, controls=n % 2 == 1)]
 
     def _check_length(self, characters: int, param: str) -> None:
-        """Tokenising takes a hundred times the text's size in memory: skip it for a text that cannot fit."""
         if (fewest_tokens := characters // self._longest_token_bytes) >= self._context_tokens:
             raise self._too_long(f"at least {fewest_tokens}", param)
+
+    @contextmanager
+    def _tokenising(self, text: str, param: str) -> Iterator[None]:
+        """Tokenising takes a hundred times the text's size in memory. So long texts take turns, and one that is far
+        too long is refused after as many pieces as fill the context."""
+        plain = text.replace(self._mark, "")
+        self._check_length(len(plain), param)
+        with self._long_texts if len(plain) > _PIECE_CHARS else nullcontext():
+            count = 0
+            for start in (
+                range(0, len(plain), _PIECE_CHARS) if len(plain) > _CHARS_A_TOKEN * self._context_tokens else ()
+            ):
+                count += len(self._vocabulary.encode(plain[start : start + _PIECE_CHARS], controls=True)) - _CUT_TOKENS
+                if count >= self._context_tokens:
+                    raise self._too_long(f"at least {count}", param)
+            yield
 
     def _too_long(self, count: str, param: str) -> InferqError:
         message = f"The prompt has {count} tokens, but the context holds {self._context_tokens}, answer included."
