@@ -57,9 +57,12 @@ def wait_for(condition: Callable[[], object]) -> None:
     until(lambda: time.sleep(0.1) or condition(), timeout_s=600)
 
 
-def peak_mb(stack: Stack) -> int:
-    status = Path(f"/proc/{stack.children('inferq_api')[0].pid}/status").read_text()
-    return int(status.split("VmHWM:")[1].split()[0]) // 1024
+def peak_mb(stack: Stack, child: str = "inferq_api") -> int:
+    return process_peak_mb(stack.children(child)[0].pid)
+
+
+def process_peak_mb(pid: int) -> int:
+    return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) // 1024
 
 
 async def post_many(port: int, count: int, connections: int) -> None:
