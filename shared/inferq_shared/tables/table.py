@@ -16,6 +16,7 @@ HEAD_ROWS = 100
 class Table:
     columns: list[str]
     # Empty rows too, so that the output lines up with the input. A row may be shorter than the header.
+    # These are the values with their types, and a row that is no record, such as a totals row, is empty here.
     rows: list[list[Any]]
     # The title, and whatever else is above the header.
     above: list[list[Any]] = field(default_factory=list)
@@ -25,8 +26,13 @@ class Table:
         """The row's number as the user sees it."""
         return len(self.above) + self.has_header + index + 1
 
+    def shown(self, index: int) -> list[Any]:
+        """The row as the user sees it."""
+        return self.rows[index]
+
     def value(self, index: int, column: int) -> Any:
-        return row[column] if column < len(row := self.rows[index]) else None
+        """What the model reads of a cell."""
+        return self.shown(index)[column] if column < len(self.rows[index]) else None
 
 
 @dataclass
@@ -38,10 +44,10 @@ class Added:
 
 
 def joined(table: Table, added: Added) -> Iterator[tuple[list[Any], list[Any]]]:
-    """Each row of the output, as the input's cells and the new ones."""
+    """Each row of the output, as the input's cells, as they are shown, and the new ones."""
     yield from ((row, []) for row in table.above)
     yield table.columns, added.columns
-    for index, row in enumerate(table.rows):
+    for index, row in enumerate(map(table.shown, range(len(table.rows)))):
         padding = [None] * (len(table.columns) - len(row))
         yield (row + padding, added.rows.get(index, [None] * len(added.columns))) if row else ([], [])
 
