@@ -189,6 +189,12 @@ def test_a_totals_row_gets_neither_an_answer_nor_a_note(last_rows, caplog):
     assert "holds totals" in caplog.text
 
 
+@pytest.mark.parametrize(("last_row", "count"), [(["Total:", 3], 2), (["Total", 4], 3), (["Good", 3], 3)])
+def test_a_last_row_without_formulas_is_a_totals_row_if_it_says_so_and_adds_up(last_row, count):
+    make(*AMOUNTS, last_row)
+    assert len(prompts()) == count
+
+
 def test_subtotals_between_records_are_left_out():
     make(*AMOUNTS, ["A", "=SUBTOTAL(9,B2:B3)"], ["Good", 3], ["B", "=SUBTOTAL(9,B5:B5)"], ["All", "=SUBTOTAL(9,B2:B6)"])
     assert prompts() == ["Fine", "Bad", "Good"]

@@ -8,9 +8,9 @@ from openpyxl.utils.datetime import CALENDAR_MAC_1904, CALENDAR_WINDOWS_1900, fr
 
 from inferq_shared.errors import InferqError
 from inferq_shared.tables.formats.workbook import markup
+from inferq_shared.tables.formats.workbook.aggregates import Aggregate, find_aggregate
 from inferq_shared.tables.formats.workbook.book import Book
 from inferq_shared.tables.formats.workbook.ranges import MAX_COLUMNS, MAX_ROWS, Range, column_index
-from inferq_shared.tables.formats.workbook.totals import Aggregate, find_aggregate
 from inferq_shared.tables.table import as_text
 
 # The gaps count too: a few bytes can put a value in a row's last column.

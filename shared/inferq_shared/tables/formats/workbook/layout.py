@@ -44,7 +44,7 @@ def lay_out(sheet: Worksheet, header: Header) -> Layout:
         right += 1
     block = range(left, right + 1)
     body = range(header.bottom + 1, min(end, len(rows)))
-    totals = totals_rows(rows, sheet.cells.aggregates, body, table.cells.columns if table else block)
+    totals = totals_rows(sheet.cells, body, table.cells.columns if table else block)
     if table:
         totals.update(range(table.body.stop, table.cells.bottom + 1))
     return Layout(header, table, end, totals, used, block)
