@@ -13,34 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferq_shared.errors import InferqError
-from inferq_shared.tables.options import BatchOptions
-from inferq_shared.tables.rows import Rows
+from tabular import answered, bodies, prompts, records, rows
 
 
 @pytest.fixture(autouse=True)
 def in_a_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-
-
-def rows(name, data=None, output="out.csv", prompt="{text}", **options):
-    if data is not None:
-        Path(name).write_bytes(data if isinstance(data, bytes) else data.encode())
-    return Rows(BatchOptions(Path(name), Path(output), prompt, **options))
-
-
-def bodies(work):
-    return [json.loads(request.line())["body"] for request in work.requests()]
-
-
-def prompts(work):
-    return [body["messages"][-1]["content"] for body in bodies(work)]
-
-
-def answered(work, *answers):
-    """The output's bytes, given these answers."""
-    choices = ({"choices": [{"finish_reason": "stop", "message": {"content": answer}}]} for answer in answers)
-    work.write(Path("draft"), lambda _: json.dumps({"error": None, "response": {"body": next(choices)}}))
-    return Path("draft").read_bytes()
 
 
 def workbook(*cells):
@@ -61,6 +39,9 @@ def workbook(*cells):
         ("a.csv", "text\né, b\nc\n"),
         ("a.csv", "id\ttext\r\n1\té, b\r\n2\tc\r\n".encode("utf-16")),
         ("a.tsv", 'id\ttext\n"1" 2\té, b\n2\tc\n'),
+        ("a.txt", "city\ttext\r\nMálaga\té, b\r\nOslo\tc\r\n".encode("utf-16")),
+        ("a.txt", 'Reviews\t\r\n"Text"\tid\r\n"é, b"\t1\r\nc\t2\r\n'.encode("utf-16")),
+        ("a.txt", "text\né, b\nc\n"),
         ("a.jsonl", '\ufeff{"text": "é, b"}\r\n\r\n{"id": 2, "text": "c"}'),
         ("a.jsonl", '{"text": "é, b"}\n{" Text": "c"}'),
     ],
@@ -79,6 +60,9 @@ def test_a_text_file_has_a_prompt_on_each_line():
     [
         ("a.csv", "text\né".encode("cp1252"), "--encoding"),
         ("a.csv", "Title\nid;txt\n1;a\n2;b", r"no column 'text'. The columns are: \{id\}, \{txt\}"),
+        ("a.txt", "id\ttxt\n1\ta", r"no column 'text'. The columns are: \{id\}, \{txt\}"),
+        ("a.txt", "one\ntwo", r"The columns are: \{prompt\}"),
+        ("a.parquet", "id,text", "not Parquet"),
         ("a.csv", "text,text\na,b", "both called"),
         ("a.csv", "id,text\n1,a\n2,b, c", "row 3 has 3 values"),
         ("a.csv", 'id,text\n1,"a\n2,b', "row 2 has a stray or unclosed quote"),
@@ -191,3 +175,110 @@ def test_an_image_models_answers_are_a_folder_of_pngs_with_an_index():
     work.write(Path("draft"), lambda _: json.dumps(record))
     assert Path("draft/0001-a-fox.png").read_bytes() == b"png"
     assert "A ../föx!,0001-a-fox.png," in Path("draft/index.csv").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("data", "expected"),
+    [
+        ("a\tb\nc\td\n", ["a\tb", "c\td"]),
+        ("prompt\nb\n", ["prompt", "b"]),
+        ("a\nprompt\tb\n", ["a", "prompt\tb"]),
+        ("id\tPrompt\n1\tb\n", ["b"]),
+    ],
+)
+def test_a_text_file_is_lines_of_prompts_unless_it_begins_with_a_header(data, expected):
+    assert prompts(rows("a.txt", data, prompt="{prompt}")) == expected
+
+
+def test_a_format_can_be_named_in_place_of_a_suffix():
+    work = rows("export.dat", "id;text\n1;a\n", "out.dat", input_format="csv", output_format="jsonl")
+    assert json.loads(answered(work, "b")) == {"id": "1", "text": "a", "answer": "b", "error": None}
+
+
+def test_text_from_another_format_is_no_formula_in_a_csv():
+    work = rows("a.jsonl", '{"text": "=1+1", "@at": -2, "price": "-$5.00"}')
+    assert answered(work, "b").decode("utf-8-sig").split() == ["text,'@at,price,answer,error", "'=1+1,-2,-$5.00,b,"]
+
+
+def systems(work):
+    return [body["messages"][0]["content"] for body in bodies(work)]
+
+
+def test_the_system_message_takes_a_rows_values_and_leaves_other_braces(caplog):
+    system = 'Customer { ID }. Say {"a": {"b": 1}}, {name}, {{name}} or {{id}}.'
+    work = rows("a.csv", "id,text\n7,a\n{text},a", system=system, choices="{id},no")
+    rest = '. Say {"a": {"b": 1}}, {name}, {{name}} or {id}.\n\nAnswer with one of: {id}, no.'
+    assert systems(work) == [f"Customer 7{rest}", f"Customer {{text}}{rest}"]
+    assert "{name} is sent as it is" in caplog.text
+
+
+def test_braces_in_the_system_message_do_not_move_the_header():
+    work = rows("a.csv", "text,b,c\nfirst,yes,no\n", system="Say {yes} or {no}.")
+    assert (prompts(work), systems(work)) == (["first"], ["Say {yes} or {no}."])
+
+
+def test_only_the_system_message_need_name_a_column():
+    work = rows("a.csv", "Title\nid,text\n1,a\n2,\n", prompt="Sum it up.", system="Read: {text}")
+    assert (prompts(work), systems(work)) == (["Sum it up."], ["Read: a"])
+
+
+def test_rows_that_differ_only_in_their_system_message_keep_their_keys_when_sorted():
+    def keys(data):
+        return [request.key for request in rows("a.csv", data, system="{id}").requests()]
+
+    assert keys("id,text\n1,a\n2,a") == keys("id,text\n2,a\n1,a")[::-1]
+
+
+def test_a_trial_shows_each_rows_inputs_beside_its_answer(caplog):
+    answered(rows("a.csv", f'id,text,other\n7,"a\nb",x\n8,{"c" * 200},x\n9,d,x', system="{id}", limit=2), "yes", "no")
+    assert caplog.messages == [
+        "row 2 | text: a b | id: 7 | answer: yes",
+        f"row 3 | text: {'c' * 119}… | id: 8 | answer: no",
+    ]
+
+
+def test_what_a_field_adds_to_the_response_is_a_column():
+    tools = [{"type": "function", "function": {"name": "f"}}]
+    work = rows("a.csv", "text\na", "out.jsonl", fields={"logprobs": True, "tools": tools})
+    choice = {"message": {"content": None, "tool_calls": [{"id": "1"}]}, "logprobs": {"content": [{"logprob": -1.5}]}}
+    added = {"answer": None, "logprobs": [{"logprob": -1.5}], "tool_calls": [{"id": "1"}], "error": None}
+    assert json.loads(answered(work, choice)) == {"text": "a", **added}
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("n", {"fields": {"n": 2}}),
+        ("guided_choice", {"fields": {"guided_choice": ["a", "b"]}, "choices": "c,d"}),
+        ("response_format", {"fields": {"response_format": "url"}, "output": "pictures"}),
+    ],
+)
+def test_a_field_that_would_be_dropped_is_refused(name, options):
+    with pytest.raises(InferqError, match=f"{name} cannot be set"):
+        rows("a.csv", "text\na", **options)
+
+
+def cut_off(text):
+    return {"finish_reason": "length", "message": {"content": text}}
+
+
+def test_a_cut_off_answer_can_be_kept_and_is_marked():
+    output = records(
+        answered(rows("a.csv", "text\na\nb\nc", keep_cut_off=True), cut_off("Once up"), "whole", cut_off(""))
+    )
+    assert [(row["answer"], row["cut_off"], row["error"][:22]) for row in output] == [
+        ("Once up", "true", ""),
+        ("whole", "false", ""),
+        ("", "", "The answer was cut off"),
+    ]
+
+
+def test_cut_off_json_keeps_the_properties_that_it_reached():
+    work = rows("a.csv", "text\na", schema={"properties": {"n": {}, "why": {}, "last": {}}}, keep_cut_off=True)
+    (row,) = records(answered(work, cut_off('{"n": 1, "why": "Beca')))
+    assert row == {"text": "a", "n": "1", "why": "Beca", "last": "", "cut_off": "true", "error": ""}
+
+
+def test_part_of_a_choice_is_never_kept():
+    (row,) = records(answered(rows("a.csv", "text\na", choices="not sure,no", keep_cut_off=True), cut_off("no")))
+    assert (row["answer"], "cut off" in row["error"]) == ("", True)

@@ -2,104 +2,138 @@
 
 import csv
 import json
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
+
+from pydantic_core import from_json
 
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.protocol.kinds import CHAT, IMAGE, VISION
-from inferq_shared.tables.formats.text import open_text
+from inferq_shared.protocol.kinds import CHAT, IMAGE
 from inferq_shared.tables.options import BatchOptions
+from inferq_shared.tables.schema import closed, read_schema
 
 # Labels should repeat, and a small model that loops should not hold up the night.
 _TEXT_DEFAULTS = {"temperature": 0, "max_tokens": 1024}
+# The request fields that add to a response, each with its column and its value in a choice.
+_RESULTS: dict[str, tuple[str, Callable[[Json], Any]]] = {
+    "logprobs": ("logprobs", lambda choice: (choice["logprobs"] or {}).get("content")),
+    "tools": ("tool_calls", lambda choice: choice["message"].get("tool_calls")),
+}
 
 
 class ImageQuestion:
     kind = IMAGE
-    system = ""
     columns = ["image"]
 
     def __init__(self, options: BatchOptions) -> None:
-        if options.schema or options.choices or options.system:
-            raise InferqError("An image model takes no --system, --schema or --choices.")
-        self.fields = options.fields
+        if options.schema or options.choices or options.system or options.image_column or options.keep_cut_off:
+            raise InferqError(
+                "An image model takes no --system, --schema, --choices, --image-column or --keep-cut-off."
+            )
+        self.fields = _free(options.fields)
+        if self.fields.get("response_format", "b64_json") != "b64_json":
+            raise InferqError("response_format cannot be set: the images are written as files.")
+        self.settings: Json = {"instructions": "", **self.fields}
         jsontext.require_storable([options.prompt, self.fields])
         self.kind.parse(self.body("?"))
 
-    def body(self, prompt: str, photo: Json | None = None) -> Json:
+    def body(self, prompt: str, system: str | None = None, images: Sequence[Json] = ()) -> Json:
         return {**self.fields, "prompt": prompt, "response_format": "b64_json"}
 
 
 class TextQuestion:
+    kind = CHAT
+
     def __init__(self, options: BatchOptions) -> None:
-        if options.schema and options.choices is not None:
+        if options.schema is not None and options.choices is not None:
             raise InferqError("Give --schema or --choices, not both.")
-        self.kind = VISION if options.source.is_dir() else CHAT
-        self.fields: Json = _TEXT_DEFAULTS | options.fields
-        self._schema = _read_schema(options)
+        self._schema = None if options.schema is None else read_schema(options.schema)
+        constraint: Json = {}
         # The model does not see a constraint, so it is told too. The system message is computed once for all rows.
-        instructions = [options.system]
+        self._framing = ""
         if self._schema is not None:
-            self.fields["guided_json"] = self._schema
+            constraint["guided_json"] = self._schema
             shown = json.dumps(self._schema, ensure_ascii=False, separators=(",", ":"))
-            instructions.append(f"Answer in JSON that fits this schema: {shown}")
+            self._framing = f"Answer in JSON that fits this schema: {shown}"
         if options.choices is not None:
-            self.fields["guided_choice"] = choices = _read_choices(options.choices)
-            instructions.append(f"Answer with one of: {', '.join(choices)}.")
-        self.system = "\n\n".join(filter(None, instructions))
-        jsontext.require_storable([options.prompt, self.system, self.fields])
+            constraint["guided_choice"] = choices = _read_choices(options.choices)
+            self._framing = f"Answer with one of: {', '.join(choices)}."
+        self.fields: Json = _TEXT_DEFAULTS | _free(options.fields, *constraint) | constraint
+        # What a run must share with an earlier one to resume it.
+        self.settings: Json = {"instructions": self._instructions(options.system), **self.fields}
+        if self._schema is not None:
+            self.fields["guided_json"] = closed(self._schema)
+        jsontext.require_storable([options.prompt, self.settings])
+        self._validate()
+        self._keeps_cut_off = options.keep_cut_off
+        self._properties = list((self._schema or {}).get("properties", ()))
+        self._results = dict(result for name, result in _RESULTS.items() if self.fields.get(name))
+        if options.keep_cut_off:
+            self._results["cut_off"] = _is_cut_off
+        self.columns = [*(self._properties or ["answer"]), *self._results]
+
+    def body(self, prompt: str, system: str | None = None, images: Sequence[Json] = ()) -> Json:
+        first = [{"role": "system", "content": text}] if (text := self._instructions(system)) else []
+        content = [*images, {"type": "text", "text": prompt}] if images else prompt
+        return {**self.fields, "messages": [*first, {"role": "user", "content": content}]}
+
+    def cells(self, response: Json) -> list[Any]:
+        """A text answer, as a value for each of `columns`."""
+        choice = response["choices"][0]
+        text = (choice["message"]["content"] or "").strip()
+        if _is_cut_off(choice):
+            answer = self._beginning(text, response["usage"]["completion_tokens"])
+        elif text:
+            answer = text if self._schema is None else _parsed(text)
+        elif choice["message"].get("tool_calls"):
+            answer = {} if self._properties else None
+        else:
+            raise InferqError("The answer was empty.")
+        if self._properties and not isinstance(answer, dict):
+            raise InferqError('The answer is not an object. Give the schema "type": "object".')
+        values = [answer.get(name) for name in self._properties] or [answer]
+        return values + [result(choice) for result in self._results.values()]
+
+    def _instructions(self, system: str | None) -> str:
+        return "\n\n".join(filter(None, [system, self._framing]))
+
+    def _validate(self) -> None:
         request = self.kind.parse(self.body("?"))
         try:
             self.kind.validate(request)
         except InferqError as error:
             message = error.message.replace("guided_json", "--schema").replace("guided_choice", "--choices")
             raise InferqError(" ".join(message.split())) from None
-        self._properties = list((self._schema or {}).get("properties", ()))
-        self.columns = self._properties or ["answer"]
 
-    def body(self, prompt: str, photo: Json | None = None) -> Json:
-        system = [{"role": "system", "content": self.system}] if self.system else []
-        content = [photo, {"type": "text", "text": prompt}] if photo else prompt
-        return {**self.fields, "messages": [*system, {"role": "user", "content": content}]}
-
-    def cells(self, response: Json) -> list[Any]:
-        """A text answer, as a value for each of `columns`."""
-        choice = response["choices"][0]
-        if choice["finish_reason"] == "length":
-            tokens = response["usage"]["completion_tokens"]
-            raise InferqError(f"The answer was cut off after {tokens} tokens, by --max-tokens or the model's context.")
-        if not (text := (choice["message"]["content"] or "").strip()):
-            raise InferqError("The answer was empty.")
-        if self._schema is None:
-            return [text]
-        jsontext.require_storable(value := jsontext.parse(text.encode()))
-        if self._properties and not isinstance(value, dict):
-            raise InferqError('The answer is not an object. Give the schema "type": "object".')
-        return [value.get(name) for name in self._properties] or [value]
+    def _beginning(self, text: str, tokens: int) -> Any:
+        """What can be kept of an answer that was cut off. Part of a choice is no choice."""
+        if self._keeps_cut_off and text and "guided_choice" not in self.fields:
+            with suppress(ValueError):
+                return text if self._schema is None else from_json(text, allow_partial="trailing-strings")
+        raise InferqError(f"The answer was cut off after {tokens} tokens, by --max-tokens or the model's context.")
 
 
-def _read_schema(options: BatchOptions) -> Json | None:
-    if not options.schema:
-        return None
-    with open_text(options.schema) as file:
-        text = file.read()
-    try:
-        schema = jsontext.parse(text.encode())
-    except InferqError as error:
-        raise InferqError(f"{options.schema}: {error}") from None
-    keywords = {"type", "properties", "enum", "$ref", "anyOf", "oneOf", "allOf"}
-    if not isinstance(schema, dict) or not keywords & schema.keys():
-        example = '{"properties": {"stars": {"type": "integer"}}}'
-        raise InferqError(f"{options.schema} is not a JSON Schema. One looks like {example}.")
-    if isinstance(schema.get("properties"), dict):
-        # Each property is a column to fill, and any other would have nowhere to go.
-        return {"type": "object", "required": list(schema["properties"]), "additionalProperties": False, **schema}
-    return schema
+def _is_cut_off(choice: Json) -> bool:
+    return bool(choice["finish_reason"] == "length")
 
 
-def _read_choices(text: str) -> list[str]:
-    cells = (cell.strip() for row in csv.reader(text.splitlines(), skipinitialspace=True) for cell in row)
-    if len(choices := list(dict.fromkeys(filter(None, cells)))) < 2:
+def _parsed(text: str) -> Any:
+    jsontext.require_storable(value := jsontext.parse(text.encode()))
+    return value
+
+
+def _free(fields: Json, *taken: str) -> Json:
+    """Refuses the fields that would be overwritten, and `n`, since a row has room for one answer."""
+    for name in fields.keys() & {"model", "messages", "prompt", "n", *taken}:
+        raise InferqError(f"The field {name} cannot be set: the table and the other options decide it.", param=name)
+    return fields
+
+
+def _read_choices(given: str | Sequence[str]) -> list[str]:
+    rows = csv.reader(given.splitlines(), skipinitialspace=True) if isinstance(given, str) else [list(given)]
+    if len(choices := list(dict.fromkeys(filter(None, (cell.strip() for row in rows for cell in row))))) < 2:
         raise InferqError("--choices needs two or more answers with commas between them, such as yes,no.")
     return choices

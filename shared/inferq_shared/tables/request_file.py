@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from inferq_shared.errors import InferqError
@@ -11,15 +11,13 @@ from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.kinds import CHAT, ENDPOINTS
 from inferq_shared.tables.formats.records import objects
 from inferq_shared.tables.options import BatchOptions
-from inferq_shared.tables.source import Failures, LineKeys, SourceLine
+from inferq_shared.tables.source import Failures, LineKeys, RecordOf, SourceLine
+
+_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".ods", ".parquet")
 
 
 def is_request_file(options: BatchOptions) -> bool:
-    if (
-        options.prompt
-        or options.source.is_dir()
-        or options.source.suffix.lower() in (".csv", ".tsv", ".xlsx", ".xls", ".ods")
-    ):
+    if options.prompt or options.source.is_dir() or options.input_suffix in _TABLES:
         return False
     try:
         return any({"custom_id", "body"} & record.keys() for *_, record in itertools.islice(_objects(options), 1))
@@ -41,10 +39,12 @@ class RequestFile:
                 options.fields,
                 options.low_detail,
                 options.sheet,
+                options.image_column,
+                options.keep_cut_off,
             )
         ):
             raise InferqError(f"{options.source} is an OpenAI batch file: its lines name their own models and options.")
-        if options.output.suffix.lower() in (".csv", ".tsv", ".xlsx"):
+        if options.output_suffix in _TABLES:
             raise InferqError("The results of an OpenAI batch file are JSON Lines. Name a .jsonl file as the output.")
         self._options = options
         self.settings: Json = {}
@@ -64,7 +64,18 @@ class RequestFile:
         for _, text, record in itertools.islice(_objects(self._options), self._options.limit):
             yield SourceLine(keys.next(text), record["custom_id"], text.encode)
 
-    def write(self, path: Path, record_of: Callable[[SourceLine], bytes]) -> Failures:
+    def previews(self) -> Iterator[Json]:
+        for *_, record in itertools.islice(_objects(self._options), self._options.limit):
+            body = record["body"] if isinstance(record.get("body"), dict) else {}
+            given = body.get("messages")
+            messages = given if isinstance(given, list) else [{"role": "user", "content": body.get("prompt")}]
+            yield {
+                "row": record["custom_id"],
+                "picture": None,
+                "messages": [m for m in messages if isinstance(m, dict)],
+            }
+
+    def write(self, path: Path, record_of: RecordOf) -> Failures:
         failures = Failures()
         with path.open("wb") as file:
             for request in self.requests():

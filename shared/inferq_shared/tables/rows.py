@@ -6,7 +6,8 @@ import json
 import logging
 import re
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,114 +15,125 @@ from typing import Any
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.protocol.text.attachments import image_part
+from inferq_shared.protocol.kinds import VISION
 from inferq_shared.tables.formats import read_table, require_writable, write_table
-from inferq_shared.tables.formats.photos import Photos
-from inferq_shared.tables.options import BatchOptions
+from inferq_shared.tables.options import NO_FILE, BatchOptions
+from inferq_shared.tables.prompts import Prompts, header_names
 from inferq_shared.tables.question import ImageQuestion, TextQuestion
-from inferq_shared.tables.source import Failures, LineKeys, SourceLine
-from inferq_shared.tables.table import Added, as_text, folded, new_columns, width
-from inferq_shared.tables.template import Template, names_in
+from inferq_shared.tables.source import Failures, LineKeys, RecordOf, SourceLine
+from inferq_shared.tables.table import Added, Table, as_text, new_columns
 
 log = logging.getLogger(__name__)
 
 _SHOWN_ROWS = 20
-_SKIPPED = "Skipped: the prompt's columns are empty."
+_SHOWN_INPUT_CHARS = 120
 
 
 class Rows:
-    def __init__(self, options: BatchOptions) -> None:
+    def __init__(self, options: BatchOptions, table: Table | None = None) -> None:
+        """Without a `table`, it reads the options' source and checks their output."""
         self._options = options
         self._models: list[str | None] = [*options.models] or [None]
-        self.writes_folder = not options.output.suffix or options.output.is_dir()
-        if options.source.is_dir() and (self.writes_folder or not options.prompt):
-            raise InferqError("A folder of photos needs a --prompt, and an output such as captions.csv.")
-        if options.low_detail and not options.source.is_dir():
-            raise InferqError("--low-detail is for a folder of photos.")
+        self.writes_folder = options.writes_folder
+        if options.reads_folder and (self.writes_folder or not options.prompt):
+            raise InferqError("A folder needs a --prompt, and an output such as answers.csv.")
         self._question = ImageQuestion(options) if self.writes_folder else TextQuestion(options)
-        self.kind, self.endpoint = self._question.kind.name, self._question.kind.endpoint
-        self._table = read_table(options, names_in(options.prompt or "{prompt}"))
-        if not self.writes_folder:
-            require_writable(options.output, self._table)
-        self._prompts = self._fill()
+        self._table = read_table(options, header_names(options)) if table is None else table
+        self._prompts = Prompts(options, self._table)
+        if table is None:
+            self._require_work()
+        self._keys = self._make_keys()
+        self.kind = VISION.name if self._prompts.has_pictures else self._question.kind.name
+        self.endpoint = self._question.kind.endpoint
         self.settings: Json = {
             "prompt": options.prompt,
             "models": options.models,
             "low_detail": options.low_detail,
-            "instructions": self._question.system,
-            **self._question.fields,
+            **({"image_column": options.image_column} if options.image_column else {}),
+            **self._question.settings,
         }
 
     def requests(self) -> Iterator[SourceLine]:
-        keys = LineKeys()
-        for (index, prompt), model in itertools.product(self._prompts.items(), self._models):
-            photo = self._table.paths[index] if isinstance(self._table, Photos) else None
-            name = self._name(index) + (f" ({model})" if len(self._models) > 1 else "")
-            key = keys.next((prompt, model, photo and (name, _version(photo))))
-            yield SourceLine(key, name, partial(self._line, name, prompt, model, photo))
+        for (index, model), key in zip(self._places(), self._keys, strict=True):
+            name = self._prompts.name(index) + self._of(model)
+            yield SourceLine(key, name, partial(self._line, name, index, model))
 
-    def write(self, path: Path, record_of: Callable[[SourceLine], bytes]) -> Failures:
+    def previews(self) -> Iterator[Json]:
+        for index in self._prompts.indexes:
+            text, system, picture = self._prompts.prompt(index)
+            body = self._question.body(text, system)
+            preview = {"row": self._prompts.name(index), "picture": picture and str(picture)}
+            yield preview | {"messages": body.get("messages") or [{"role": "user", "content": text}]}
+
+    def write(self, path: Path, record_of: RecordOf) -> Failures:
         if self.writes_folder:
             path.mkdir()
+        added, failures = self.answers(record_of, path)
+        if self._options.limit:
+            self._show(added)
+        if self.writes_folder:
+            write_table(path / "index.csv", ".csv", self._table, added)
+        else:
+            write_table(path, self._options.output_suffix, self._table, added, self._options.output == NO_FILE)
+        return failures
+
+    def answers(self, record_of: RecordOf, folder: Path = Path()) -> tuple[Added, Failures]:
+        """The new columns. An image model's answers are saved in `folder`, and their cells name them."""
         failures, added = Failures(), Added(self._new_columns(), {})
         blank: list[Any] = [None] * len(self._question.columns)
-        places = itertools.product(self._prompts, self._models)
-        for (index, model), request in zip(places, self.requests(), strict=True):
+        for (index, model), request in zip(self._places(), self.requests(), strict=True):
             record = json.loads(record_of(request))
             try:
                 if record["error"]:
                     raise InferqError.from_json(record["error"])
-                cells = [*self._cells(path, index, model, record["response"]["body"]), None]
+                cells = [*self._cells(folder, index, model, record["response"]["body"]), None]
             except InferqError as error:
                 failures.add(request, error.message)
                 cells = [*blank, error.message]
-            added.rows.setdefault(index, []).extend(cells)
-        if self._options.limit:
-            self._show(added)
-        for index in range(max(self._prompts) if self._options.limit else len(self._table.rows)):
-            if index not in added.rows and width(self._table.rows[index]):
-                added.rows[index] = [*blank, _SKIPPED] * len(self._models)
-        if self.writes_folder:
-            write_table(path / "index.csv", ".csv", self._table, added)
-        else:
-            write_table(path, self._options.output.suffix, self._table, added)
-        return failures
+            added.rows[index] = added.rows.get(index, []) + cells
+        for index, reason in self._prompts.skipped():
+            added.rows[index] = [*blank, f"Skipped: {reason}."] * len(self._models)
+        return added, failures
 
-    def _fill(self) -> dict[int, str]:
-        """The prompts, by row index."""
-        if not any(map(width, self._table.rows)):
-            raise InferqError(f"{self._options.source} has no rows to answer.")
-        # Without --prompt, a column of that name holds the prompts.
-        template = Template("", self._table)
-        if self._options.prompt or "prompt" in map(folded, self._table.columns):
-            template = Template(self._options.prompt or "{prompt}", self._table)
-        if not template.columns and not isinstance(self._table, Photos):
-            raise InferqError(f"Give a --prompt that names a column in braces. {template.choice_of_columns}")
-        filled = ((index, prompt) for index in range(len(self._table.rows)) if (prompt := template.fill(index)))
-        if not (prompts := dict(itertools.islice(filled, self._options.limit))):
-            raise InferqError(f"The prompt's columns are empty in every row of {self._options.source}.")
-        if not self._options.limit and (empty := sum(bool(width(row)) for row in self._table.rows) - len(prompts)):
-            log.warning(f"Skipping {empty:,} of the rows, in which the prompt's columns are empty.")
-        return prompts
+    def _require_work(self) -> None:
+        if not self.writes_folder:
+            require_writable(self._options, self._table)
+        skipped = Counter(reason for _, reason in self._prompts.skipped())
+        if not self._prompts.indexes:
+            raise InferqError(f"There is nothing to answer: {' or '.join(skipped)} in every row.")
+        for reason, count in skipped.items():
+            log.warning(f"Skipping {count:,} of the rows, in which {reason}.")
 
-    def _name(self, index: int) -> str:
-        return self._table.rows[index][0] if isinstance(self._table, Photos) else f"row {self._table.number(index)}"
+    def _places(self) -> Iterator[tuple[int, str | None]]:
+        return itertools.product(self._prompts.indexes, self._models)
 
-    def _line(self, name: str, prompt: str, model: str | None, photo: Path | None) -> bytes:
-        body = self._question.body(prompt, image_part(photo, self._options.low_detail) if photo else None)
+    def _of(self, model: str | None) -> str:
+        return f" ({model})" if len(self._models) > 1 else ""
+
+    def _make_keys(self) -> list[str]:
+        """Pending files hold these, so what goes into an existing option's key must never change."""
+        keys, made = LineKeys(), []
+        for index, model in self._places():
+            text, system, picture = self._prompts.prompt(index)
+            content = (text, model, picture and (picture.name + self._of(model), *picture.version()))
+            made.append(keys.next((*content, system) if self._prompts.system_varies else content))
+        return made
+
+    def _line(self, name: str, index: int, model: str | None) -> bytes:
+        self._prompts.require_readable(index)
+        text, system, picture = self._prompts.prompt(index)
+        body = self._question.body(text, system, picture.parts(self._options.low_detail) if picture else ())
         return jsontext.dump({"custom_id": name, "body": {"model": model, **body} if model else body})
 
     def _new_columns(self) -> list[str]:
-        names = [*self._question.columns, "error"]
-        if len(self._models) > 1:
-            names = [f"{name} ({model})" for model in self._models for name in names]
+        names = [name + self._of(model) for model in self._models for name in [*self._question.columns, "error"]]
         return new_columns(names, self._table.columns)
 
     def _cells(self, folder: Path, index: int, model: str | None, response: Json) -> list[Any]:
         if isinstance(self._question, TextQuestion):
             return self._question.cells(response)
         # ASCII, since not every file system takes more.
-        start = unicodedata.normalize("NFKD", self._prompts[index][:40]).encode("ascii", "ignore").decode()
+        start = unicodedata.normalize("NFKD", self._prompts.prompt(index).text[:40]).encode("ascii", "ignore").decode()
         words = [f"{self._table.number(index):04}", *re.findall(r"\w+", start[:40].lower())]
         if len(self._models) > 1:
             words.append(f"model{self._models.index(model) + 1}")
@@ -130,11 +142,13 @@ class Rows:
         return [name]
 
     def _show(self, added: Added) -> None:
-        for index, cells in itertools.islice(added.rows.items(), _SHOWN_ROWS):
-            values = (f"{name}: {as_text(v)}" for name, v in zip(added.columns, cells, strict=True) if v is not None)
-            log.warning(" | ".join([self._name(index), *values]))
+        for index in self._prompts.indexes[:_SHOWN_ROWS]:
+            inputs = [f"{name}: {_shortened(text)}" for name, text in self._prompts.inputs(index)]
+            cells = zip(added.columns, added.rows[index], strict=True)
+            answers = [f"{name}: {as_text(value)}" for name, value in cells if value is not None]
+            log.warning(" | ".join([self._prompts.name(index), *inputs, *answers]))
 
 
-def _version(photo: Path) -> tuple[int, int] | None:
-    """Changes when the photo does, without reading it."""
-    return (photo.stat().st_size, photo.stat().st_mtime_ns) if photo.exists() else None
+def _shortened(text: str) -> str:
+    line = " ".join(text.split())
+    return line if len(line) <= _SHOWN_INPUT_CHARS else f"{line[: _SHOWN_INPUT_CHARS - 1]}…"

@@ -1,7 +1,6 @@
 """What a batch run needs of its input: a table with a prompt, or a file of requests."""
 
 import hashlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,16 +17,20 @@ class SourceLine(NamedTuple):
     line: Callable[[], bytes]
 
 
+# Gives a request's line of the batch's results.
+RecordOf = Callable[[SourceLine], bytes]
+
+
 class LineKeys:
     """Gives equal requests different keys, since each may be meant to have an answer of its own."""
 
     def __init__(self) -> None:
-        self._seen: Counter[str] = Counter()
+        self._seen: dict[str, int] = {}
 
     def next(self, content: object) -> str:
         digest = hashlib.blake2b(ascii(content).encode(), digest_size=12).hexdigest()
-        self._seen[digest] += 1
-        return digest if self._seen[digest] == 1 else f"{digest}{self._seen[digest]}"
+        self._seen[digest] = count = self._seen.get(digest, 0) + 1
+        return digest if count == 1 else f"{digest}{count}"
 
 
 @dataclass
@@ -39,6 +42,9 @@ class Failures:
         self.keys.add(request.key)
         self.first = self.first or f"{request.custom_id}: {message}"
 
+    def describe(self, cure: str) -> str:
+        return f"{len(self.keys):,} failed, which {cure} runs again. The first is {' '.join(str(self.first).split())}"
+
 
 class BatchSource(Protocol):
     endpoint: str
@@ -48,5 +54,7 @@ class BatchSource(Protocol):
 
     def requests(self) -> Iterator[SourceLine]: ...
 
-    def write(self, path: Path, record_of: Callable[[SourceLine], bytes]) -> Failures:
-        """Write the output, given each request's line of the batch's results."""
+    def previews(self) -> Iterator[Json]:
+        """What the model would read: each `row`'s name, its `messages`, and where its `picture` is."""
+
+    def write(self, path: Path, record_of: RecordOf) -> Failures: ...

@@ -4,47 +4,67 @@ from collections.abc import Collection
 from pathlib import Path
 
 from inferq_shared.errors import InferqError
-from inferq_shared.tables.formats import delimited, photos, records, workbook
-from inferq_shared.tables.formats.text import open_text
-from inferq_shared.tables.options import BatchOptions
-from inferq_shared.tables.table import Added, Table
+from inferq_shared.tables.formats import delimited, folder, lines, parquet, records, workbook
+from inferq_shared.tables.formats.typed import Columnar
+from inferq_shared.tables.options import NO_FILE, BatchOptions
+from inferq_shared.tables.table import Added, Table, width
 
-OUTPUT_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl")
+OUTPUT_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 
 
 def read_table(options: BatchOptions, names: Collection[str]) -> Table:
     """`names` are the columns that the prompt asks for. They show which row is the header."""
-    path, suffix = options.source, options.source.suffix.lower()
-    if options.sheet and suffix != ".xlsx":
-        raise InferqError(f"--sheet is for an .xlsx file, and {path} is not one.")
-    if path.is_dir():
-        return photos.read(path, options.output)
-    match suffix:
-        case ".csv" | ".tsv":
-            return delimited.read(path, names, options.encoding)
-        case ".xlsx":
-            return workbook.read(path, names, options.sheet)
-        case ".jsonl" | ".ndjson" | ".json":
-            return records.read(path, options.encoding)
-        case ".txt":
-            with open_text(path, options.encoding) as file:
-                rows = [[line.removesuffix("\n")] if line.strip() else [] for line in file]
-            return Table(["prompt"], rows, has_header=False)
-    raise InferqError(f"{path} cannot be read. Give a .csv, .tsv, .xlsx, .jsonl or .txt file, or a folder of photos.")
+    if options.sheet and options.input_suffix != ".xlsx":
+        raise InferqError(f"--sheet is for an .xlsx file, and {options.source} is not one.")
+    table = _read(options, names)
+    if not (table.rows if isinstance(table, Columnar) else any(map(width, table.rows))):
+        raise InferqError(f"{options.source} has no rows to answer.")
+    return table
 
 
-def require_writable(output: Path, table: Table) -> None:
-    if output.suffix.lower() not in OUTPUT_SUFFIXES:
-        raise InferqError(f"{output} must end in one of {', '.join(OUTPUT_SUFFIXES)}, or be a folder for images.")
-    if output.suffix.lower() == ".xlsx" and len(table.above) + 1 + len(table.rows) > workbook.MAX_ROWS:
+def require_writable(options: BatchOptions, table: Table) -> None:
+    if (suffix := options.output_suffix) not in OUTPUT_SUFFIXES:
+        known = ", ".join(OUTPUT_SUFFIXES)
+        if options.output_format:
+            raise InferqError(f"--output-format must be one of {known.replace('.', '')}.")
+        if options.output != NO_FILE:
+            raise InferqError(f"{options.output} must end in one of {known}, or be a folder for images.")
+    if suffix == ".xlsx" and len(table.above) + 1 + len(table.rows) > workbook.MAX_ROWS:
         raise InferqError(f"A sheet holds {workbook.MAX_ROWS:,} rows. Name a .csv file as the output.")
+    if suffix == ".parquet":
+        parquet.require_library()
 
 
-def write_table(path: Path, suffix: str, table: Table, added: Added) -> None:
-    match suffix.lower():
+def write_table(path: Path, suffix: str, table: Table, added: Added, piped: bool = False) -> None:
+    if suffix == ".parquet":
+        parquet.write(path, table, added)
+        return
+    table = table.by_rows() if isinstance(table, Columnar) else table
+    match suffix:
         case ".xlsx":
             workbook.write(path, table, added)
         case ".jsonl":
             records.write(path, table, added)
-        case other:
-            delimited.write(path, table, added, other)
+        case _:
+            delimited.write(path, table, added, suffix, piped)
+
+
+def _read(options: BatchOptions, names: Collection[str]) -> Table:
+    path, suffix = options.source, options.input_suffix
+    if options.reads_folder:
+        return folder.read(options, names)
+    match suffix:
+        case ".txt" if options.resumes_version_1 or not lines.has_header(path, names, options.encoding):
+            return lines.read(path, options.encoding)
+        case ".csv" | ".tsv" | ".txt":
+            return delimited.read(path, suffix, names, options.encoding)
+        case ".xlsx":
+            return workbook.read(path, names, options.sheet)
+        case ".jsonl" | ".ndjson" | ".json":
+            return records.read(path, options.encoding)
+        case ".parquet":
+            return parquet.read(path)
+    raise InferqError(
+        f"{path} cannot be read. Give a folder, or a csv, tsv, xlsx, jsonl, parquet or txt file. "
+        "If its suffix does not say which, add --input-format."
+    )

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from inferq_shared.errors import InferqError
 from inferq_shared.limits import MAX_FILE_BYTES
@@ -17,7 +17,7 @@ from inferq_shared.tables.table import HEAD_ROWS, Added, Table, as_text, find_he
 
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(\r\n|\r|\n)', re.IGNORECASE)
 _FORMULA = re.compile(r"\s*[=+\-@]")
-_NUMBER = re.compile(r"[+-]?([0-9]+([.,][0-9]+)*|\.[0-9]+)([eE][+-]?[0-9]+)?%?")
+_NUMBER = re.compile(r"[+-]?[$€£¥]?([0-9]+([.,][0-9]+)*|\.[0-9]+)([eE][+-]?[0-9]+)?(%|\s?[$€£¥])?")
 _HEAD_CHARS = 2**20
 
 
@@ -37,18 +37,18 @@ class Delimited(Table):
     suffix: str = ""
 
 
-def read(path: Path, names: Collection[str], encoding: str | None) -> Delimited:
+def read(path: Path, suffix: str, names: Collection[str], encoding: str | None) -> Delimited:
     csv.field_size_limit(MAX_FILE_BYTES)
     with open_text(path, encoding, newline="") as file:
-        text = file.read()
-    if sep := _SEP_LINE.match(text):
-        text, delimiter = text[sep.end() :], sep[1]
-    else:
-        candidates = "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|"
-        delimiter = max(candidates, key=lambda candidate: _fit(text[:_HEAD_CHARS], candidate, names))
-    rows = _rows(path, text, delimiter)
+        head = file.read(_HEAD_CHARS)
+        if sep := _SEP_LINE.match(head):
+            head, delimiter = head[sep.end() :], sep[1]
+        else:
+            candidates = ",;\t|" if suffix == ".csv" else "\t,;|"
+            delimiter = max(candidates, key=lambda candidate: _fit(head, candidate, names))
+        rows = _rows(path, file, sep.end() if sep else 0, delimiter)
     header, _ = find_header(rows, names)
-    newline = re.search(r"\r\n|\r|\n", text)
+    newline = re.search(r"\r\n|\r|\n", head)
     dialect = Dialect(
         delimiter,
         # A legacy encoding cannot hold every answer.
@@ -57,7 +57,7 @@ def read(path: Path, names: Collection[str], encoding: str | None) -> Delimited:
         sep[0] if sep else "",
     )
     columns = rows[header] if rows else []
-    table = Delimited(columns, rows[header + 1 :], rows[:header], dialect=dialect, suffix=path.suffix.lower())
+    table = Delimited(columns, rows[header + 1 :], rows[:header], dialect=dialect, suffix=suffix)
     for index, row in enumerate(table.rows):
         if len(row) > len(columns) and width(row) > len(columns):
             raise InferqError(
@@ -68,47 +68,51 @@ def read(path: Path, names: Collection[str], encoding: str | None) -> Delimited:
     return table
 
 
-def write(path: Path, table: Table, added: Added, suffix: str) -> None:
-    same_kind = isinstance(table, Delimited) and table.suffix == suffix
-    dialect = (
-        table.dialect if isinstance(table, Delimited) and same_kind else Dialect("\t" if suffix == ".tsv" else ",")
-    )
+def write(path: Path, table: Table, added: Added, suffix: str, piped: bool) -> None:
+    delimiter = "\t" if suffix == ".tsv" else ","
+    # The next program in a pipe would take a BOM for part of the first name.
+    dialect = Dialect(delimiter, "utf-8", "\n") if piped else Dialect(delimiter)
+    if isinstance(table, Delimited) and table.suffix == suffix:
+        dialect = table.dialect
+    # A formula in a CSV is its owner's. In any other input, such a value is text.
+    own = isinstance(table, Delimited)
     # The csv module quotes only those line breaks that its terminator holds, so the terminator is swapped afterwards.
     line = io.StringIO()
     writer = csv.writer(line, delimiter=dialect.delimiter, lineterminator="\r\n")
     with path.open("w", encoding=dialect.encoding, newline="") as file:
         file.write(dialect.sep_line)
         for old, new in joined(table, added):
-            writer.writerow([*map(as_text, old), *map(_inert, new)])
+            writer.writerow([*(old if own else map(_inert, old)), *map(_inert, new)])
             file.write(line.getvalue().removesuffix("\r\n") + dialect.newline)
             line.seek(0)
             line.truncate()
 
 
 def _inert(value: Any) -> str:
-    """A spreadsheet would run a model's answer that looks like a formula."""
+    """A spreadsheet would run text that looks like a formula."""
     text = as_text(value)
     return f"'{text}" if _FORMULA.match(text) and not _NUMBER.fullmatch(text) else text
 
 
-def _parse(text: str, delimiter: str, **options: Any) -> Iterator[list[str]]:
-    return csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, **options)
-
-
 def _fit(head: str, delimiter: str, names: Collection[str]) -> tuple[int, int, int]:
     """The right delimiter shows the prompt's columns in a wide header that no row overflows."""
-    rows = list(itertools.islice(_parse(head, delimiter), HEAD_ROWS))
+    rows = list(itertools.islice(csv.reader(io.StringIO(head, newline=""), delimiter=delimiter), HEAD_ROWS))
     header, found = find_header(rows, names)
     columns = len(rows[header]) if rows else 0
     return found, columns, -sum(len(row) > columns for row in rows[header:])
 
 
-def _rows(path: Path, text: str, delimiter: str) -> list[list[str]]:
+def _rows(path: Path, file: TextIO, skipped_chars: int, delimiter: str) -> list[list[str]]:
+    def parse(**options: Any) -> Iterator[list[str]]:
+        file.seek(0)
+        file.read(skipped_chars)
+        return csv.reader(file, delimiter=delimiter, **options)
+
     rows: list[list[str]] = []
     with suppress(csv.Error):
-        rows.extend(_parse(text, delimiter, strict=True))
+        rows.extend(parse(strict=True))
         return rows
     if delimiter == "\t":
         # Spreadsheets quote TSV as they do CSV. To most other programs, a quote in it is only a character.
-        return list(_parse(text, delimiter, quoting=csv.QUOTE_NONE))
+        return list(parse(quoting=csv.QUOTE_NONE))
     raise InferqError(f'{path}: row {len(rows) + 1} has a stray or unclosed quote. Within a value, write " as "".')

@@ -63,7 +63,7 @@ def write(path: Path, table: Table, added: Added) -> None:
             if isinstance(table, Records):
                 line = table.lines.get(index)
             else:
-                line = _dump(dict(zip(names, row, strict=False))) if width(row) else None
+                line = _dump(dict(zip(names, row, strict=False))) if index in added.rows or width(row) else None
             if line and index in added.rows:
                 new = _dump(dict(zip(added.columns, added.rows[index], strict=True)))
                 line = f"{line[:-1]}, {new[1:]}"

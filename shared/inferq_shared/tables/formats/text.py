@@ -1,5 +1,6 @@
 """Opens the user's text files."""
 
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,15 @@ from pathlib import Path
 from typing import TextIO
 
 from inferq_shared.errors import InferqError
+
+
+def read_text(path: Path) -> str:
+    """A prompt or a schema, to which --encoding does not apply. It is read once, since it may be a pipe."""
+    data = path.read_bytes()
+    try:
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+    except UnicodeError:
+        raise InferqError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
 
 
 @contextmanager
