@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self, TypedDict, cast
+from typing import Any, Self, TypedDict, TypeVar, cast
 from urllib.parse import quote
 
 from httpx_sse import EventSource
@@ -25,6 +25,8 @@ _LONG_POLL_S = 25
 _PAGE_JOBS = 100
 # Errors that every input of a map would get.
 _FATAL_CODES = (*TRANSIENT_CODES, "invalid_api_key", "forbidden")
+
+_Frame = TypeVar("_Frame")
 
 
 class Model(TypedDict):
@@ -153,6 +155,12 @@ class Client:
                     yield first()
             while pending:
                 yield first()
+
+    def table(self, frame: _Frame, prompt: str, **options: Any) -> _Frame:
+        """A pandas or Polars frame with a prompt's answer for each row. `inferq.batch.frames.table` has the options."""
+        from inferq.batch.frames import table
+
+        return table(self._connection, frame, prompt, **options)
 
     def cancel(self, job: Job | str) -> Job:
         """A job that has already ended stays as it is."""

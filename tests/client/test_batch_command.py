@@ -1,21 +1,34 @@
 """`inferq batch` against the real stack. tests/shared/test_tables.py has the file formats."""
 
 import csv
+import io
 import json
+import os
+import re
 import signal
 import subprocess
+import sys
 from functools import partial
+from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
-from harness import INFERQ, environment, inferq, jsonl, line, until
+from harness import INFERQ, environment, free_port, inferq, jsonl, line, until
 from inferq.batch import parts
+from inferq.batch.inputs import source_for
 from inferq.batch.pending import load_pending
 from inferq.batch.run import run
+from inferq.cli import app
 from inferq.connection import Connection
 from inferq_shared.errors import InferqError
 from inferq_shared.tables.options import BatchOptions
+from pictures import data_url, saved, square
 from scripted import chat, script
+
+# Pending files that an earlier version wrote, each with its options and inputs.
+VERSION_1 = json.loads((Path(__file__).parents[1] / "data/pending_version_1.json").read_text("utf-8"))
 
 
 @pytest.fixture(autouse=True)
@@ -44,15 +57,19 @@ def column(path, name="answer"):
         return [row[name] for row in csv.DictReader(file)]
 
 
-def batches(stack):
-    return stack.http.get("/v1/batches", params={"limit": 1000}).json()["data"]
-
-
 @pytest.fixture
-def sent(stack):
-    """The number of lines in each batch that the test has made, oldest first."""
-    earlier = {batch["id"] for batch in batches(stack)}
-    return lambda: [b["request_counts"]["total"] for b in reversed(batches(stack)) if b["id"] not in earlier]
+def command(stack, state, monkeypatch, capsysbinary):
+    """The command line, in this process. Gives its exit status, its output's bytes and its remarks."""
+
+    def command(*arguments, stdin=b"", url=stack.url):
+        monkeypatch.setattr(sys, "argv", ["inferq", "batch", *map(str, arguments), "--url", url])
+        monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin)))
+        with pytest.raises(SystemExit) as ended:
+            app.main()
+        output, remarks = capsysbinary.readouterr()
+        return ended.value.code or 0, output, remarks.decode()
+
+    return command
 
 
 def test_a_spreadsheet_is_labelled_with_a_column_for_each_property(stack, tmp_path):
@@ -80,8 +97,8 @@ def test_the_same_command_picks_up_its_batch(stack, tmp_path, gate, batch, sent,
     save(tmp_path / "in.csv", script({"wait": gate}, "late"))
     # A test run that was started in the background would pass on its deafness to Ctrl-C.
     hearing = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    command = [*INFERQ, "batch", "in.csv", "-o", "out.csv", "--url", stack.url]
-    with subprocess.Popen(command, env=environment(), preexec_fn=hearing) as first:
+    arguments = [*INFERQ, "batch", "in.csv", "-o", "out.csv", "--url", stack.url]
+    with subprocess.Popen(arguments, env=environment(), preexec_fn=hearing) as first:
         try:
             until(sent)
             with pytest.raises(InferqError, match="Another inferq batch"):
@@ -227,3 +244,112 @@ def test_other_rows_or_a_gateway_without_the_batch_end_a_run_only_by_force(stack
     (tmp_path / "out.csv.partial").write_text("mine")
     batch(force=True)
     assert (column(tmp_path / "out.csv"), (tmp_path / "out.csv.partial").read_text()) == (["january"], "mine")
+
+
+@pytest.mark.parametrize("name", [name for name in VERSION_1["runs"] if name != "photos"])
+def test_a_run_that_an_earlier_version_began_is_resumed_with_nothing_sent_again(stack, tmp_path, batch, sent, name):
+    for file, text in VERSION_1["files"].items():
+        (tmp_path / file).write_bytes(text.encode())
+    options, pending = VERSION_1["runs"][name]["options"], VERSION_1["runs"][name]["pending"]
+    options = options | ({"schema": Path(options["schema"])} if "schema" in options else {})
+    (part,) = pending["parts"]
+    answers = [f'{{"who": "earlier {n}"}}' for n in range(len(part["keys"]))]
+    batch_id = stack.run_batch([line(n, chat(answer)) for n, answer in enumerate(answers)]).id
+    (tmp_path / "out.jsonl.pending").write_text(json.dumps(pending | {"parts": [part | {"batch_id": batch_id}]}))
+    batch(output="out.jsonl", detach=True, **options)
+    batch(output="out.jsonl", **options)
+    assert re.findall(r"earlier (\d)", (tmp_path / "out.jsonl").read_text()) == list(map(str, range(len(answers))))
+    assert sent() == [len(answers)]
+
+
+def test_photos_keep_the_keys_of_an_earlier_version_and_later_pages_are_new(tmp_path):
+    (tmp_path / "photos").mkdir()
+    square("red", 4).save("photos/a.png")
+    square("red", 4).save("photos/b.tif", save_all=True, append_images=[square("blue", 4)])
+    for path in (tmp_path / "photos").iterdir():
+        os.truncate(path, 2000)
+        os.utime(path, (1, 1))
+    options, pending = VERSION_1["runs"]["photos"]["options"], VERSION_1["runs"]["photos"]["pending"]
+    source = source_for(BatchOptions(**options | {"source": Path("photos"), "output": Path("out.csv")}))
+    keys = [request.key for request in source.requests()]
+    assert (keys[:4], len(set(keys))) == (pending["parts"][0]["keys"], 6)
+    assert {"input": "photos", "limit": None, **source.settings} == pending["settings"]
+
+
+def test_a_preview_prints_the_first_prompts_with_no_gateway_and_no_output(tmp_path, command):
+    save(tmp_path / "in.csv", *"abcdefg")
+    (tmp_path / "prompt.md").write_bytes("Read:\r\n{prompt}\r\n".encode("utf-8-sig"))
+    (tmp_path / "system.md").write_text("Customer {id}")
+    arguments = ["in.csv", "--prompt-file", "prompt.md", "--system-file", "system.md", "--preview"]
+    status, output, _ = command(*arguments, url=f"http://127.0.0.1:{free_port()}")
+    assert (status, output.count(b"--- row")) == (0, 5)
+    assert output.startswith(b"--- row 2 ---\n[system] Customer 00\n[user] Read:\na\n\n--- row 3 ---\n")
+    (first,) = json.loads(command(*arguments, "--limit", 1, "--json")[1])
+    assert first["messages"][1] == {"role": "user", "content": "Read:\na"}
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["in.csv", "prompt.md", "system.md"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "cause"),
+    [
+        (["-"], 2, "-o"),
+        (["-", "-o", "-", "--json"], 2, "--json"),
+        (["-", "-o", "-", "-p", "a", "--prompt-file", "a"], 2, "not both"),
+        (["-", "-o", "-", "--output-format", "pdf"], 1, "--output-format must be one of csv"),
+        (["-", "-o", "-", "--input-format", "jsonl"], 1, "inferq: standard input: Line 1 is not"),
+    ],
+)
+def test_a_mistake_in_the_options_is_named(command, arguments, status, cause):
+    ended, output, remarks = command(*arguments, stdin=b"prompt\na\n")
+    assert (ended, output, cause in remarks) == (status, b"", True), remarks
+
+
+def test_logprobs_are_in_the_output(tmp_path, command):
+    save(tmp_path / "in.csv", script("ab"))
+    assert command("in.csv", "-o", "out.csv", "--set", "logprobs=true")[0] == 0
+    assert [token["token"] for token in json.loads(*column(tmp_path / "out.csv", "logprobs"))] == ["a", "b"]
+
+
+def test_a_nested_object_gets_no_invented_keys(tmp_path, batch):
+    save(tmp_path / "in.csv", script('{"who": {"name": "a", "age": 1}}'))
+    batch(schema={"properties": {"who": {"type": "object", "properties": {"name": {"type": "string"}}}}})
+    assert column(tmp_path / "out.csv", "who") == ['{"name": "a"}']
+
+
+@pytest.mark.parametrize(
+    ("stdin", "arguments", "expected"),
+    [
+        (b"id;prompt\r\n1;a\r\n", [], b"id;prompt;answer;error\r\n1;a;ok;\r\n"),
+        (b"id\tprompt\n1\ta\n", ["--output-format", "csv"], b"id,prompt,answer,error\n1,a,ok,\n"),
+        (b'{"prompt": "a"}\n', [], b'{"prompt": "a", "answer":"ok","error":null}\n'),
+        (b"a, b\n", ["--input-format", "txt"], b'prompt,answer,error\n"a, b",ok,\n'),
+    ],
+)
+def test_a_table_passes_from_standard_input_to_standard_output(command, state, stdin, arguments, expected):
+    assert command("-", "-o", "-", *arguments, stdin=stdin)[:2] == (0, expected)
+    assert list(state.iterdir()) == []
+
+
+def test_parquet_passes_through_a_pipe(command):
+    pq.write_table(pa.table({"prompt": ["a"]}), file := io.BytesIO())
+    output = command("-", "-o", "-", stdin=file.getvalue())[1]
+    assert pq.read_table(pa.BufferReader(output)).to_pylist() == [{"prompt": "a", "answer": "ok", "error": None}]
+
+
+@pytest.mark.parametrize("output", ["-", "out.csv"])
+def test_a_piped_run_is_resumed_by_piping_the_same_rows(tmp_path, command, sent, output):
+    assert command("-", "-o", output, "--detach", stdin=b"prompt\na\nb\n")[:2] == (0, b"")
+    written = command("-", "-o", output, stdin=b"prompt\na\nb\nc\n")[1] or (tmp_path / output).read_bytes()
+    assert (written, sent()) == (b"prompt,answer,error\na,ok,\nb,ok,\nc,ok,\n", [2, 1])
+
+
+def test_the_model_sees_the_picture_that_a_row_names(new_stack, tmp_path, command):
+    seeing = new_stack({"seeing": {"source": "none", "engine": "seeing:load"}}).start()
+    square("red").save("a.png")
+    save(tmp_path / "in.csv", "a.png", data_url(saved(square("blue"))), "gone.png")
+    arguments = ["in.csv", "-o", "out.csv", "-p", "What colour is it? {prompt}"]
+    status, _, remarks = command(*arguments, url=seeing.url)
+    assert (status, "--image-column" in remarks) == (1, True)
+    status, _, remarks = command(*arguments, "--image-column", "prompt", url=seeing.url)
+    assert (status, "no picture gone.png" in remarks) == (1, True)
+    assert column(tmp_path / "out.csv") == ["ff0000", "0000ff", ""]

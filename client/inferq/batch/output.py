@@ -1,8 +1,10 @@
-"""The output file or folder, which appears whole and replaces nothing unasked."""
+"""The output: a file or folder, which appears whole and replaces nothing unasked, or standard output."""
 
 import hashlib
 import os
 import shutil
+import sys
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +12,8 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from inferq_shared.errors import InferqError
+from inferq_shared.tables.options import BatchOptions
+from inferq_shared.tables.source import BatchSource, Failures, RecordOf
 
 
 class Output:
@@ -21,24 +25,18 @@ class Output:
         self.path = path.resolve()
         if not os.access(self.path if self.path.is_dir() else self.path.parent, os.W_OK | os.X_OK):
             raise InferqError(f"{path} cannot be written: its folder is missing or read-only.")
-        self.pending = Path(f"{self.path}.pending")
+        self.pending = pending_path(path)
         # These two are deleted freely, so their names are none that a user would choose.
         self.draft, self._lock = (self.path.with_name(f".{self.path.name}.inferq-{end}") for end in ("draft", "lock"))
 
     @contextmanager
     def held(self) -> Iterator[None]:
-        """Two commands with one pending file would each send the work."""
-        try:
-            lock = FileLock(self._lock).acquire(blocking=False)
-        except Timeout:
-            raise InferqError(f"Another inferq batch is working on {self.name}.") from None
-        with lock:
+        with locked(self._lock, f"Another inferq batch is working on {self.name}."):
             try:
                 self._drop_draft()
                 yield
             finally:
                 self._drop_draft()
-                self._lock.unlink(missing_ok=True)
 
     def require_free(self, own_digests: Collection[str]) -> None:
         if not all(digest in own_digests for digest in digests(self.path)):
@@ -56,6 +54,39 @@ class Output:
         if self.draft.is_dir():
             shutil.rmtree(self.draft)
         self.draft.unlink(missing_ok=True)
+
+
+def require_pipe(options: BatchOptions) -> None:
+    if options.output_suffix in (".xlsx", ".parquet") and sys.stdout.isatty():
+        raise InferqError(f"A terminal cannot show {options.output_suffix}. Redirect it, or add --output-format csv.")
+
+
+def write_to_stdout(source: BatchSource, record_of: RecordOf) -> Failures:
+    # The writers of workbooks and Parquet need a file.
+    with tempfile.TemporaryDirectory() as folder:
+        failures = source.write(draft := Path(folder, "output"), record_of)
+        with draft.open("rb") as file:
+            shutil.copyfileobj(file, sys.stdout.buffer)
+    sys.stdout.buffer.flush()
+    return failures
+
+
+def pending_path(output: Path) -> Path:
+    return Path(f"{output.resolve()}.pending")
+
+
+@contextmanager
+def locked(path: Path, refusal: str) -> Iterator[None]:
+    """Two runs with one pending file would each send the work."""
+    try:
+        lock = FileLock(path).acquire(blocking=False)
+    except Timeout:
+        raise InferqError(refusal) from None
+    with lock:
+        try:
+            yield
+        finally:
+            path.unlink(missing_ok=True)
 
 
 def digests(path: Path) -> Iterator[str]:

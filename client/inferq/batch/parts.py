@@ -5,7 +5,7 @@ import logging
 import math
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -21,7 +21,7 @@ from inferq_shared.errors import InferqError
 from inferq_shared.ids import line_index
 from inferq_shared.limits import MAX_BATCH_LINES, MAX_FILE_BYTES, MAX_REQUEST_BYTES, too_large
 from inferq_shared.protocol.jobs import ENDED_BATCH_STATUSES, Json
-from inferq_shared.tables.source import BatchSource, SourceLine
+from inferq_shared.tables.source import BatchSource, RecordOf, SourceLine
 
 log = logging.getLogger(__name__)
 
@@ -81,7 +81,7 @@ class Parts:
             time.sleep(_RECOUNT_S)
 
     @contextmanager
-    def results(self) -> Iterator[Callable[[SourceLine], bytes]]:
+    def results(self) -> Iterator[RecordOf]:
         """Gives each request's record. They wait on disk, since they may be a night's worth of images."""
         offsets: dict[str | None, int] = {}
 

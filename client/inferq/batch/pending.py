@@ -20,12 +20,27 @@ class Part(BaseModel):
 
 
 class PendingRun(BaseModel):
+    # A file without it is of version 1. See `BatchOptions.resumes_version_1`.
+    version: int = 1
     settings: Json
     parts: list[Part] = []
     # The digests of the files that this run wrote, and so may write again.
     written: set[str] = set()
     # The output is in place, and this file stays only for the sake of failed lines.
     finished: bool = False
+
+    def sent_keys(self) -> set[str]:
+        return {key for part in self.parts for key in part.keys if key}
+
+    def close(self, path: Path, failed: set[str]) -> None:
+        """The answers have been delivered. Only a run with failed lines stays on record."""
+        if not failed:
+            path.unlink(missing_ok=True)
+            return
+        for part in self.parts:
+            part.keys = [None if key in failed else key for key in part.keys]
+        self.finished = True
+        self.save(path)
 
     def save(self, path: Path) -> None:
         draft = path.with_name(f"{path.name}.new")

@@ -2,19 +2,21 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
+from inferq.batch.inputs import opened, source_for
 from inferq.batch.models import require_models
-from inferq.batch.output import Output, digests
+from inferq.batch.output import Output, digests, pending_path, require_pipe, write_to_stdout
 from inferq.batch.parts import Parts
-from inferq.batch.pending import PendingRun, load_pending
+from inferq.batch.pending import load_pending
 from inferq.batch.progress import lines_done
+from inferq.batch.resume import Claim, claim_output, claim_unnamed
 from inferq.connection import Connection
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.tables.options import BatchOptions
-from inferq_shared.tables.request_file import RequestFile, is_request_file
+from inferq_shared.tables.options import NO_FILE, BatchOptions
 from inferq_shared.tables.rows import Rows
-from inferq_shared.tables.source import BatchSource, Failures
+from inferq_shared.tables.source import BatchSource, Failures, RecordOf
 
 log = logging.getLogger(__name__)
 
@@ -28,84 +30,98 @@ def run(
     force: bool,
     on_summary: Callable[[Json], None] = lambda _: None,
 ) -> None:
-    if not options.source.exists():
-        raise InferqError(f"There is no file or folder {options.source}.")
-    source: BatchSource = RequestFile(options) if is_request_file(options) else Rows(options)
-    output = Output(options.output, options.source, source.writes_folder)
-    keys = {request.key for request in source.requests()}
+    with opened(options) as options:
+        if options.output != NO_FILE and not force:
+            options = replace(options, resumes_version_1=_resumes_version_1(options, retry))
+        source = source_for(options)
+        keys = {request.key for request in source.requests()}
+        settings = {"input": options.source.resolve().name, "limit": options.limit, **source.settings}
+        if options.output == NO_FILE:
+            require_pipe(options)
+            output, claiming = None, claim_unnamed(connection.url, settings, keys, force and not retry)
+        else:
+            output = Output(options.output, options.source, source.writes_folder)
+            claiming = claim_output(output, settings, keys, retry, force)
+        with claiming as claim:
+
+            def deliver(record_of: RecordOf) -> Failures:
+                if output:
+                    return _publish(source, record_of, claim, output, force)
+                return write_to_stdout(source, record_of)
+
+            batches, failures = answer(connection, source, options, keys, claim, None if detach else deliver)
+    _report(options, len(keys), batches, failures, on_summary)
+
+
+def answer(
+    connection: Connection,
+    source: BatchSource,
+    options: BatchOptions,
+    keys: set[str],
+    claim: Claim,
+    deliver: Callable[[RecordOf], Failures] | None,
+) -> tuple[list[Json], Failures | None]:
+    """Send what the claimed run lacks. With `deliver`, wait for the answers and give them to it."""
     # A gateway that is away is waited for only once it has been seen, since the address may be wrong.
     connection.call("GET", "/health")
-    with output.held():
-        settings = {"input": options.source.resolve().name, "limit": options.limit, **source.settings}
-        pending, resumes = _pending(output, settings, keys, retry, force)
-        if isinstance(source, Rows) and (retry or not resumes):
-            require_models(connection, options, source.kind)
-        parts = Parts(connection, pending, output.pending)
-        try:
-            parts.keep_only(keys if resumes else set(), force)
-            pending.settings, pending.finished = settings, False
-            if parts.batch_ids:
-                log.warning(f"Picking up {', '.join(parts.batch_ids)}.")
-            batches = parts.run(source, keys, detach)
-            failures = None if detach else _collect(source, parts, pending, output, force)
-        except KeyboardInterrupt:
-            log.warning("What was sent keeps running. Repeat this command to pick it up.")
-            raise
-    summary: Json = {"status": "submitted", "output": output.name, "batch_ids": parts.batch_ids, "total": len(keys)}
+    if isinstance(source, Rows) and (claim.retries or not claim.resumes):
+        require_models(connection, options, source.kind)
+    pending = claim.pending
+    parts = Parts(connection, pending, claim.path)
+    try:
+        parts.keep_only(keys if claim.resumes else set(), claim.resends_lost)
+        pending.settings, pending.finished = claim.settings, False
+        pending.version = 1 if options.resumes_version_1 else 2
+        if parts.batch_ids:
+            log.warning(f"Picking up {', '.join(parts.batch_ids)}.")
+        batches = parts.run(source, keys, detach=not deliver)
+        if not deliver:
+            return batches, None
+        with parts.results() as record_of:
+            failures = deliver(record_of)
+    except KeyboardInterrupt:
+        running = f" ({', '.join(parts.batch_ids)})" if parts.batch_ids else ""
+        log.warning(f"What was sent keeps running{running}. Repeat this to pick it up.")
+        raise
+    pending.close(claim.path, failures.keys)
+    return batches, failures
+
+
+def _resumes_version_1(options: BatchOptions, retry: bool) -> bool:
+    earlier = load_pending(pending_path(options.output))
+    return bool(earlier and earlier.version == 1 and (retry or not earlier.finished))
+
+
+def _publish(source: BatchSource, record_of: RecordOf, claim: Claim, output: Output, force: bool) -> Failures:
+    failures = source.write(output.draft, record_of)
+    # Noted before the output appears, so that a run that is killed next can tell the output for its own.
+    claim.pending.written.update(digests(output.draft))
+    claim.pending.save(claim.path)
+    if not force:
+        output.require_free(claim.pending.written)
+    output.publish()
+    return failures
+
+
+def _report(
+    options: BatchOptions,
+    total: int,
+    batches: list[Json],
+    failures: Failures | None,
+    on_summary: Callable[[Json], None],
+) -> None:
+    batch_ids = [batch["id"] for batch in batches]
+    summary: Json = {"status": "submitted", "output": str(options.output), "batch_ids": batch_ids, "total": total}
+    piped = options.output == NO_FILE
     if failures is None:
         done = sum(map(lines_done, batches))
         log.warning(
-            f"Submitted {len(keys):,} lines, and {done:,} have ended. Repeat this without --detach to collect them."
+            f"Submitted {total:,} lines, and {done:,} have ended. Repeat this without --detach to collect them."
         )
     else:
-        summary |= {"status": "finished", "succeeded": len(keys) - len(failures.keys), "failed": len(failures.keys)}
-        log.warning(f"{summary['succeeded']:,} of {len(keys):,} lines succeeded. The results are in {output.name}.")
+        summary |= {"status": "finished", "succeeded": total - len(failures.keys), "failed": len(failures.keys)}
+        place = "" if piped else f" The results are in {options.output}."
+        log.warning(f"{summary['succeeded']:,} of {total:,} lines succeeded.{place}")
     on_summary(summary)
     if failures and failures.first:
-        first = " ".join(failures.first.split())
-        raise InferqError(f"{len(failures.keys):,} failed, which --retry-failed runs again. The first is {first}")
-
-
-def _pending(output: Output, settings: Json, keys: set[str], retry: bool, force: bool) -> tuple[PendingRun, bool]:
-    """The pending run, and whether this command resumes it."""
-    if not (pending := load_pending(output.pending)):
-        if retry:
-            raise InferqError(f"No failed lines are on record for {output.name}. Leave out --retry-failed.")
-        pending = PendingRun(settings=settings, finished=True)
-    # More tokens are the cure for an answer that was cut off.
-    compared = {*settings, *pending.settings} - ({"max_tokens"} if retry else set())
-    changed = ", ".join(sorted(name for name in compared if settings.get(name) != pending.settings.get(name)))
-    if (sent := {key for part in pending.parts for key in part.keys if key}) and sent.isdisjoint(keys):
-        changed = changed or "every row"
-    if changed and retry:
-        raise InferqError(f"--retry-failed needs the earlier command, and these differ: {changed}.")
-    if changed and not pending.finished and not force:
-        raise InferqError(
-            f"An unfinished run for {output.name} differs in: {changed}. "
-            "Repeat its command, or add --force to cancel it and start again."
-        )
-    resumes = retry or not (changed or pending.finished)
-    if not force:
-        if pending.written and not resumes and not changed:
-            raise InferqError(f"Some lines of {output.name} failed. Add --retry-failed, or --force to start again.")
-        output.require_free(pending.written if resumes else ())
-    return pending, resumes
-
-
-def _collect(source: BatchSource, parts: Parts, pending: PendingRun, output: Output, force: bool) -> Failures:
-    with parts.results() as record_of:
-        failures = source.write(output.draft, record_of)
-    # Noted before the output appears, so that a run that is killed next can tell the output for its own.
-    pending.written.update(digests(output.draft))
-    pending.save(output.pending)
-    if not force:
-        output.require_free(pending.written)
-    output.publish()
-    if failures.keys:
-        for part in pending.parts:
-            part.keys = [None if key in failures.keys else key for key in part.keys]
-        pending.finished = True
-        pending.save(output.pending)
-    else:
-        output.pending.unlink()
-    return failures
+        raise InferqError(failures.describe("repeating the command" if piped else "--retry-failed"))
