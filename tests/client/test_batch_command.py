@@ -304,6 +304,12 @@ def test_a_mistake_in_the_options_is_named(command, arguments, status, cause):
     assert (ended, output, cause in remarks) == (status, b"", True), remarks
 
 
+def test_a_preview_is_utf_8_whatever_the_locale(tmp_path):
+    (tmp_path / "in.txt").write_text("café", "utf-8")
+    done = inferq("batch", "in.txt", "--preview", cwd=tmp_path, PYTHONIOENCODING="ascii")
+    assert done.stdout == "--- row 1 ---\n[user] café\n"
+
+
 def test_logprobs_are_in_the_output(tmp_path, command):
     save(tmp_path / "in.csv", script("ab"))
     assert command("in.csv", "-o", "out.csv", "--set", "logprobs=true")[0] == 0

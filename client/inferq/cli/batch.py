@@ -1,5 +1,7 @@
 """The command's options. It imports what it needs when it runs, so that --help is quick."""
 
+import io
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -82,6 +84,9 @@ def batch(
         output_format=output_format,
     )
     if preview:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # The locale's encoding may lack the table's characters.
+            sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
         if as_json:
             print_json(previews(options))
         else:

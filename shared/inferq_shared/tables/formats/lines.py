@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from inferq_shared.tables.formats.text import open_text
-from inferq_shared.tables.table import HEAD_ROWS, Table, find_header, folded
+from inferq_shared.tables.table import HEAD_ROWS, Table, folded
 
 
 def read(path: Path, encoding: str | None) -> Table:
@@ -16,10 +16,14 @@ def read(path: Path, encoding: str | None) -> Table:
 
 def has_header(path: Path, names: Collection[str], encoding: str | None) -> bool:
     with open_text(path, encoding) as file:
-        lines = itertools.islice(filter(str.strip, file), HEAD_ROWS)
-        head = [[cell.strip().strip('"') for cell in line.split("\t")] for line in lines]
-    if "prompt" in map(folded, names):
+        head = list(itertools.islice(filter(str.strip, file), HEAD_ROWS))
+    first, wanted = head[0] if head else "", set(map(folded, names))
+    if "prompt" in wanted:
         # Plain lines would do, so only a first line that is plainly a header makes it a table.
-        return any(len(row) > 1 and "prompt" in map(folded, row) for row in head[:1])
+        return "\t" in first and "prompt" in _cells(first, "\t")
     # With tabs it is a table even if a name is mistyped, so that the error lists its columns.
-    return find_header(head, names)[1] > 0 or any(len(row) > 1 for row in head)
+    return any("\t" in line for line in head) or any(wanted & _cells(first, delimiter) for delimiter in "\t,;|")
+
+
+def _cells(line: str, delimiter: str) -> set[str]:
+    return {folded(cell.strip().strip('"')) for cell in line.split(delimiter)}
