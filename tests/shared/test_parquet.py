@@ -66,6 +66,15 @@ def test_it_converts_to_every_other_output():
     assert [cell.value for cell in sheet[2][:4]] == ["=a", "18446744073709551615", 0.1, 1.1]
 
 
+def test_a_number_is_a_float_even_if_every_answer_is_whole():
+    number = {"type": "number"}
+    schema = {"properties": {"a": number, "b": {"anyOf": [number, {"type": "null"}]}, "c": {"type": "integer"}}}
+    answer = '{"a": 1, "b": 2, "c": 3}'
+    output = read(answered(rows("a.csv", "text\nx", "out.parquet", schema=schema), answer))
+    assert output.schema.types[1:4] == [pa.float64(), pa.float64(), pa.int64()]
+    assert records(answered(rows("a.csv", schema=schema), answer))[0]["a"] == "1"
+
+
 def test_a_csv_becomes_columns_of_text():
     output = read(answered(rows("a.csv", "id,text,id\n007,a,1\n\n8,b\n", "out.parquet"), "x", "y"))
     assert output.to_pydict() == {"id": ["007", "8"], "text": ["a", "b"], "id_2": ["1", None]} | {

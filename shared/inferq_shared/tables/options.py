@@ -48,6 +48,11 @@ class BatchOptions:
         return _suffix(self.output, self.output_format)
 
     @property
+    def writes_types(self) -> bool:
+        """Whether each column of the output has one type: in Parquet, or in a table that stays in memory."""
+        return self.output_suffix == ".parquet" or (self.output == NO_FILE and not self.output_format)
+
+    @property
     def reads_folder(self) -> bool:
         # Spark and others write one Parquet table as a folder of parts.
         return self.source != NO_FILE and self.source.is_dir() and self.input_suffix != ".parquet"

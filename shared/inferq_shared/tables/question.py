@@ -13,7 +13,7 @@ from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.kinds import CHAT, IMAGE
 from inferq_shared.tables.options import BatchOptions
-from inferq_shared.tables.schema import closed, read_schema
+from inferq_shared.tables.schema import closed, is_real, read_schema
 
 # Labels should repeat, and a small model that loops should not hold up the night.
 _TEXT_DEFAULTS = {"temperature": 0, "max_tokens": 1024}
@@ -69,7 +69,9 @@ class TextQuestion:
         jsontext.require_storable([options.prompt, self.settings])
         self._validate()
         self._keeps_cut_off = options.keep_cut_off
-        self._properties = list((self._schema or {}).get("properties", ()))
+        self._properties: Json = (self._schema or {}).get("properties", {})
+        # A column's type should not depend on whether the model happened to write 4 or 4.5.
+        self._reals = {name for name, value in self._properties.items() if options.writes_types and is_real(value)}
         self._results = dict(result for name, result in _RESULTS.items() if self.fields.get(name))
         if options.keep_cut_off:
             self._results["cut_off"] = _is_cut_off
@@ -94,8 +96,12 @@ class TextQuestion:
             raise InferqError("The answer was empty.")
         if self._properties and not isinstance(answer, dict):
             raise InferqError('The answer is not an object. Give the schema "type": "object".')
-        values = [answer.get(name) for name in self._properties] or [answer]
+        values = [self._property(answer, name) for name in self._properties] or [answer]
         return values + [result(choice) for result in self._results.values()]
+
+    def _property(self, answer: Json, name: str) -> Any:
+        value = answer.get(name)
+        return float(str(value)) if name in self._reals and type(value) is int else value
 
     def _instructions(self, system: str | None) -> str:
         return "\n\n".join(filter(None, [system, self._framing]))

@@ -56,6 +56,15 @@ def closed(schema: Json) -> Json:
     return root
 
 
+def is_real(schema: Any) -> bool:
+    """Whether a property holds a number that need not be whole, or null."""
+    branches = [branch for node in _schemas(schema) for branch in _under(node, *_UNIONS) or [node]]
+    return [branch.get("type") for branch in branches if branch.get("type") != "null"] in (
+        ["number"],
+        [["number", "null"]],
+    )
+
+
 def _parse(path: Path) -> Any:
     text = read_text(path)
     try:
