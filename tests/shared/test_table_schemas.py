@@ -1,10 +1,13 @@
 """How --schema is closed. Each schema goes through a request, and so is also compiled."""
 
 import copy
+import json
 
 import pytest
 from jsonschema import Draft202012Validator
 
+from inferq_shared.protocol.text import constraints
+from inferq_shared.tables.schema import read_schema
 from tabular import bodies, rows
 
 NAME = {"type": "object", "properties": {"name": {"type": "string"}}}
@@ -74,3 +77,9 @@ def test_a_recursive_object_can_end(sent):
     node = {"type": "object", "properties": {"name": {"type": "string"}, "next": {"$ref": "#/$defs/Node"}}}
     schema = sent({"type": "array", "items": {"$ref": "#/$defs/Node"}, "$defs": {"Node": node}})
     assert (schema.is_valid([{**GOOD, "next": GOOD}]), schema.is_valid([{**GOOD, "next": INVENTED}])) == (True, False)
+
+
+def test_a_schema_that_compiles_only_while_open_is_sent_open_with_a_remark(sent, monkeypatch, caplog):
+    schema = {"properties": {"x": NAME}}
+    monkeypatch.setattr(constraints, "MAX_SCHEMA_CHARS", len(json.dumps(read_schema(schema))))
+    assert (sent(schema).is_valid({"x": INVENTED}), "cannot be closed" in caplog.text) == (True, True)

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,6 +15,8 @@ from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.kinds import CHAT, IMAGE
 from inferq_shared.tables.options import BatchOptions
 from inferq_shared.tables.schema import closed, is_real, read_schema
+
+log = logging.getLogger(__name__)
 
 # Labels should repeat, and a small model that loops should not hold up the night.
 _TEXT_DEFAULTS = {"temperature": 0, "max_tokens": 1024}
@@ -64,10 +67,8 @@ class TextQuestion:
         self.fields: Json = _TEXT_DEFAULTS | _free(options.fields, *constraint) | constraint
         # What a run must share with an earlier one to resume it.
         self.settings: Json = {"instructions": self._instructions(options.system), **self.fields}
-        if self._schema is not None:
-            self.fields["guided_json"] = closed(self._schema)
         jsontext.require_storable([options.prompt, self.settings])
-        self._validate()
+        self._close_and_validate()
         self._keeps_cut_off = options.keep_cut_off
         self._properties: Json = (self._schema or {}).get("properties", {})
         # A column's type should not depend on whether the model happened to write 4 or 4.5.
@@ -105,6 +106,18 @@ class TextQuestion:
 
     def _instructions(self, system: str | None) -> str:
         return "\n\n".join(filter(None, [system, self._framing]))
+
+    def _close_and_validate(self) -> None:
+        if self._schema is not None:
+            self.fields["guided_json"] = closed(self._schema)
+            with suppress(InferqError):
+                self._validate()
+                return
+            # The compiler refuses some recursive objects once they are closed, and closing makes a schema longer.
+            self.fields["guided_json"] = self._schema
+        self._validate()
+        if self._schema is not None:
+            log.warning("The schema's inner objects cannot be closed, so answers may have keys that it does not list.")
 
     def _validate(self) -> None:
         request = self.kind.parse(self.body("?"))
