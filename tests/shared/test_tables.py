@@ -130,6 +130,7 @@ def test_a_workbook_keeps_its_types_formulas_and_other_sheets():
     day = datetime.datetime(2024, 5, 1)
     book = workbook(["May"], [], ["zip", "day", "sum"], [501, day, "=A4+1"], [2, day], [3, day])
     book.active["A4"].number_format = "00000"
+    book.active["B4"].number_format = "yyyy-mm-dd"
     book.create_sheet("Notes", 0)["A1"] = "keep"
     book.save("a.xlsx")
     work = rows("a.xlsx", output="out.xlsx", prompt="{zip} {day}")
