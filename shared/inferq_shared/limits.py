@@ -9,8 +9,9 @@ MAX_BATCH_LINES = 50_000
 MAX_IMAGE_BYTES = 20 * 2**20
 MAX_IMAGE_PIXELS = 80_000_000
 MAX_JPEG_PIXELS = 250_000_000
-# A larger picture is reduced as it is decoded. No model in use looks at more.
-MAX_KEPT_PIXELS = 2**24
+# A larger picture is reduced as it is decoded.
+MAX_REDUCED_PIXELS = 16_000_000
+MAX_DECODING_BYTES = 2**30
 MAX_IMAGES = 32
 MAX_CHOICES = 128
 # All the images that one job fetches by URL.

@@ -1,4 +1,5 @@
 import http.server
+import io
 import ipaddress
 import socket
 import struct
@@ -8,6 +9,7 @@ import threading
 import zlib
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -176,3 +178,9 @@ def test_a_huge_picture_is_reduced_within_a_memory_cap(form, mode, size, expecte
     data = saved(Image.new(mode, size), form, exif=exif, compress_level=1)
     printed = subprocess.run([sys.executable, "-c", DECODE], input=data, capture_output=True, check=True).stdout
     assert list(map(int, printed.split())) == expected
+
+
+def test_a_heic_photo_is_read():
+    pillow_heif.from_pillow(Image.new("RGB", (64, 48), "red")).save(file := io.BytesIO())
+    image = Picture(file.getvalue()).pixels()
+    assert (image.size, image.getpixel((9, 9))) == ((64, 48), pytest.approx((255, 0, 0), abs=3))

@@ -2,25 +2,18 @@
 
 import hashlib
 import io
-import itertools
-import math
 from dataclasses import dataclass
 from functools import cached_property
 
-import numpy as np
-import pi_heif
-from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from PIL.JpegImagePlugin import JpegImageFile
 
 from inferq_shared.errors import InferqError
-from inferq_shared.limits import MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS, MAX_KEPT_PIXELS
+from inferq_shared.limits import MAX_IMAGE_PIXELS, MAX_JPEG_PIXELS
+from inferq_shared.pictures import FORMATS, decode, open_picture
 from inferq_shared.protocol.jobs import DEFAULT_OWNER
 
-# Pillow reads many more, one of them by running Ghostscript.
-_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
-_BAND_PIXELS = 2**20
-
-pi_heif.register_heif_opener()
+# Pillow's own limit would refuse a phone's largest photos.
 Image.MAX_IMAGE_PIXELS = MAX_JPEG_PIXELS
 
 
@@ -39,27 +32,18 @@ class Picture:
         return hashlib.sha256(self.data).digest() + bytes([self.low_detail]) + self.owner.encode()
 
     def pixels(self) -> Image.Image:
-        """Upright RGB, with transparent areas white, reduced to at most MAX_KEPT_PIXELS."""
         try:
-            image = Image.open(io.BytesIO(self.data), formats=_FORMATS)
-            # A baseline JPEG is decoded straight to a smaller size. A progressive one is held whole meanwhile.
-            baseline = isinstance(image, JpegImageFile) and not image.info.get("progressive")
-            if image.width * image.height > (MAX_JPEG_PIXELS if baseline else MAX_IMAGE_PIXELS):
+            image = open_picture(io.BytesIO(self.data))
+            if image.width * image.height > (MAX_JPEG_PIXELS if isinstance(image, JpegImageFile) else MAX_IMAGE_PIXELS):
                 raise Image.DecompressionBombError
-            if baseline:
-                factor = _reduction(image)
-                image.draft(None, (max(1, image.width // factor), max(1, image.height // factor)))
-            small = _reduced_rgb(image)
-            small.getexif()[ExifTags.Base.Orientation] = image.getexif().get(ExifTags.Base.Orientation, 1)
-            ImageOps.exif_transpose(small, in_place=True)
-            return small
+            return decode(image)
+        except InferqError:
+            raise
         except Image.DecompressionBombError:
-            message = (
-                f"The image has more than {MAX_IMAGE_PIXELS:,} pixels, or for a baseline JPEG {MAX_JPEG_PIXELS:,}."
-            )
+            message = f"The image has more than {MAX_IMAGE_PIXELS:,} pixels, or for a JPEG {MAX_JPEG_PIXELS:,}."
             raise InferqError(message, "invalid_image") from None
         except UnidentifiedImageError:
-            raise InferqError(f"The image is not one of: {', '.join(_FORMATS)}.", "invalid_image") from None
+            raise InferqError(f"The image is not one of: {', '.join(FORMATS)}.", "invalid_image") from None
         except Exception as error:
             # Pillow's decoders report a damaged file by many types of error.
             raise InferqError(f"The image is damaged: {error}", "invalid_image") from None
@@ -85,29 +69,3 @@ def flatten(layout: list[int | Tile]) -> tuple[list[int], dict[int, Tile]]:
     """A layout's tokens, and the tile that each negative one stands for."""
     runs = ([item.token] * item.length if isinstance(item, Tile) else [item] for item in layout)
     return [token for run in runs for token in run], {item.token: item for item in layout if isinstance(item, Tile)}
-
-
-def _reduction(image: Image.Image) -> int:
-    return math.ceil(math.sqrt(image.width * image.height / MAX_KEPT_PIXELS))
-
-
-def _reduced_rgb(image: Image.Image) -> Image.Image:
-    """Converted a band at a time, since each conversion of the whole would take as much memory as it does."""
-    image.load()
-    factor = _reduction(image)
-    small = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
-    width = min(image.width, _BAND_PIXELS // factor * factor)
-    height = max(1, _BAND_PIXELS // width // factor) * factor
-    for top, left in itertools.product(range(0, image.height, height), range(0, image.width, width)):
-        band = image.crop((left, top, min(left + width, image.width), min(top + height, image.height)))
-        small.paste(_to_rgb(band).reduce(factor), (left // factor, top // factor))
-    return small
-
-
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I"):
-        # `convert` would clip 16-bit grey to white.
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
