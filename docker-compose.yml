@@ -43,7 +43,7 @@ services:
   worker-cpu:
     <<: *worker
     build: { context: ., dockerfile: docker/Dockerfile, target: worker-cpu }
-    command: [inferq, worker, "${CPU_MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}", --device, cpu]
+    command: [inferq, worker, "${CPU_MODEL:-HuggingFaceTB/SmolLM2-360M-Instruct}", --device, cpu]
 
   worker-gpu:
     <<: *worker

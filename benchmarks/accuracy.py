@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM
 import llama_source
 import workloads
 from inferq_shared.protocol.text.requests import ChatRequest
-from inferq_shared.settings import STARTER_MODEL, ModelSettings
+from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import Logits, TextModel
 from inferq_worker.engines.loading import load_model
 from inferq_worker.machine.cpus import usable_cores
@@ -18,6 +18,7 @@ from inferq_worker.machine.placement import Share
 from inferq_worker.text.decoding.scheduler import Scheduler
 from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.prompts.prompt import PromptFormat
+from workloads import SMALLEST_MODEL
 
 
 class Recorded(Sequence):
@@ -47,7 +48,7 @@ def answer(settings: ModelSettings, requests: list[ChatRequest]) -> list[Recorde
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=STARTER_MODEL, help="a hub id or a folder")
+    parser.add_argument("--model", default=SMALLEST_MODEL, help="a hub id or a folder")
     args, workload_options = parser.parse_known_args()
     with workloads.written(*workload_options) as folder:
         files = [folder / f"{name}.jsonl" for name in ("classify", "docqa", "rewrite")]

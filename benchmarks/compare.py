@@ -18,8 +18,8 @@ import drive
 import llama_source
 import servers
 import workloads
-from inferq_shared.settings import STARTER_MODEL
 from inferq_worker.machine.cpus import usable_cores
+from workloads import SMALLEST_MODEL
 
 # llama-server's slots, and other flags, that were fastest for each workload.
 TUNED = {
@@ -94,7 +94,7 @@ def print_table(seconds: dict[str, dict[str, float]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to workloads.py.")
-    parser.add_argument("--model", default=STARTER_MODEL, help="a hub id or a folder")
+    parser.add_argument("--model", default=SMALLEST_MODEL, help="a hub id or a folder")
     parser.add_argument("--workloads", nargs="+", choices=[*TUNED, "vision"], default=list(TUNED))
     parser.add_argument("--only", nargs="+", metavar="CONTENDER", help="rows of the table")
     parser.add_argument("--runs", type=int, default=3)

@@ -18,20 +18,20 @@ from pathlib import Path
 from typing import Any
 
 from harness import INFERQ, environment, jsonl, line
-from inferq_shared.settings import STARTER_MODEL
-from queue_speed import MODELS, Report, peak_mb, process_peak_mb, serve, timed
+from queue_speed import MODELS, REAL_MODELS, Report, peak_mb, process_peak_mb, serve, timed
 from scripted import chat, script
+from workloads import SMALLEST_MODEL
 
 
 def flood(real: bool) -> Report:
     def body(text: str, tokens: int, **options: Any) -> dict[str, Any]:
         if real:
             messages = [{"role": "user", "content": text}]
-            return {"model": STARTER_MODEL, "messages": messages, "max_tokens": tokens, **options}
+            return {"model": SMALLEST_MODEL, "messages": messages, "max_tokens": tokens, **options}
         return chat(text, {"slow": 0.02}, {"random": tokens}, **options)
 
     files = [jsonl(line(n, body(f"Row {part}-{n}", 16)) for n in range(49_950)) for part in range(10)]
-    with serve({} if real else MODELS) as stack:
+    with serve(REAL_MODELS if real else MODELS) as stack:
         first, second = stack.as_key("first"), stack.as_key("second")
         first.submit(body("Tell a story.", 4000, n=128, ignore_eos=real))
         for n in range(300):
@@ -88,7 +88,7 @@ def _median_and_worst(seconds: list[float]) -> list[float]:
 
 def main() -> None:
     measures = {
-        "flood": lambda: {"scripted": flood(real=False), "starter_model": flood(real=True)},
+        "flood": lambda: {"scripted": flood(real=False), "real_model": flood(real=True)},
         "long_table": lambda: {rows: long_table(rows) for rows in (50_000, 500_000)},
     }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)

@@ -17,7 +17,7 @@ import drive
 import servers
 import workloads
 from inferq import Client
-from inferq_shared.settings import STARTER_MODEL
+from workloads import SMALLEST_MODEL
 
 MANY = 32
 TOKENS = 24
@@ -70,7 +70,7 @@ INTERFACES = {
 def main() -> None:
     rng, text = random.Random(0), " ".join(topics.values())
     start = time.perf_counter()
-    with servers.inferq("model", source=STARTER_MODEL) as client:
+    with servers.inferq("model", source=SMALLEST_MODEL) as client:
         print(f"`inferq up` is ready after {time.perf_counter() - start:.1f} s.\n")
         print(f"| Seconds for 1 / {MANY} requests | {' | '.join(INTERFACES)} |\n|---{'|---' * len(INTERFACES)}|")
         for name, fields in FEATURES.items():

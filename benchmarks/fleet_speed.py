@@ -25,7 +25,7 @@ from openai import OpenAI
 import drive
 import servers
 import workloads
-from inferq_shared.settings import STARTER_MODEL
+from workloads import SMALLEST_MODEL
 
 # Few enough that a short batch fills each replica several times over, as a long one does at the default.
 SLOTS = 8
@@ -34,7 +34,7 @@ ANSWER_TOKENS = 48
 
 @contextmanager
 def serve(names: str, cpus: list[int], replicas: int = 1) -> Iterator[OpenAI]:
-    model = {"source": STARTER_MODEL, "device": "cpu", "cpus": ",".join(map(str, cpus)), "replicas": replicas}
+    model = {"source": SMALLEST_MODEL, "device": "cpu", "cpus": ",".join(map(str, cpus)), "replicas": replicas}
     with servers.fleet({name: {**model, "slots": SLOTS} for name in names}) as client:
         # /ready needs only one replica of each model.
         while sum(w["state"] == "ready" for w in client.get("/workers", cast_to=object)["data"]) < replicas * len(

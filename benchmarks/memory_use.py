@@ -7,12 +7,13 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
-from inferq_shared.settings import STARTER_MODEL, ModelSettings
+from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import Feed
 from inferq_worker.engines.loading import load_model
 from inferq_worker.machine.cpus import usable_cores
 from inferq_worker.machine.memory import keep_freed_memory
 from inferq_worker.machine.placement import Share
+from workloads import SMALLEST_MODEL
 
 
 def megabytes(field: str) -> int:
@@ -21,7 +22,7 @@ def megabytes(field: str) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=STARTER_MODEL, help="a hub id or a folder")
+    parser.add_argument("--model", default=SMALLEST_MODEL, help="a hub id or a folder")
     parser.add_argument("--kv-cache-mb", type=int, default=256)
     parser.add_argument("--int8", action="store_true")
     args = parser.parse_args()

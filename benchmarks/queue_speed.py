@@ -5,7 +5,7 @@ big_batch     A 50,000-line, 200 MB file: time to accept it, and the gateway's m
 subscribers   2,000 streams of one job.
 stored_jobs   Submit, get and list, with a thousand and with a million stored jobs.
 refusals      Input past each limit, with the gateway's memory capped.
-overtaking    The starter model behind a 50,000-line batch: time to a single job's first token, and to recover
+overtaking    SmolLM2-135M behind a 50,000-line batch: time to a single job's first token, and to recover
               from kill -9 of the worker.
 """
 
@@ -28,12 +28,14 @@ from sqlalchemy import insert, select
 
 import workloads
 from harness import Stack, jsonl, line, until
-from inferq_shared.settings import STARTER_MODEL, Settings
+from inferq_shared.settings import Settings
 from inferq_shared.store import schema
 from inferq_shared.store.database import open_database
 from scripted import chat
+from workloads import SMALLEST_MODEL
 
 MODELS = {"scripted": {"source": "none", "engine": "scripted:load"}}
+REAL_MODELS = {SMALLEST_MODEL: {"source": SMALLEST_MODEL}}
 Report = dict[str, Any]
 
 
@@ -217,18 +219,18 @@ def overtaking() -> Report:
     rng = random.Random(0)
     prose = workloads.Prose(" ".join(topics.values()), rng)
     passages = [prose.take(80) for _ in range(50)]
-    bodies = ({"model": STARTER_MODEL, **workloads.ask(f"{n}. {rng.choice(passages)}", 16)} for n in range(50_000))
-    with serve({}) as stack:
+    bodies = ({"model": SMALLEST_MODEL, **workloads.ask(f"{n}. {rng.choice(passages)}", 16)} for n in range(50_000))
+    with serve(REAL_MODELS) as stack:
         batch_id = stack.start_batch([line(n, body) for n, body in enumerate(bodies)])
         wait_for(lambda: stack.batch(batch_id).request_counts.completed)
 
         def first_token() -> None:
             body = workloads.ask(prose.take(20), 8)
-            with stack.openai.chat.completions.create(model=STARTER_MODEL, **body, stream=True) as chunks:
+            with stack.openai.chat.completions.create(model=SMALLEST_MODEL, **body, stream=True) as chunks:
                 next(chunk for chunk in chunks if chunk.choices[0].delta.content)
 
         waits = [time.sleep(rng.random()) or timed(first_token) for _ in range(20)]
-        job_id = stack.submit({"model": STARTER_MODEL, **workloads.ask("Write an essay.", 500, ignore_eos=True)})
+        job_id = stack.submit({"model": SMALLEST_MODEL, **workloads.ask("Write an essay.", 500, ignore_eos=True)})
         stack.wait_for_text(job_id)
         stack.children("inferq_worker")[0].kill()
         return {

@@ -5,10 +5,10 @@ import sys
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from inferq_shared.settings import STARTER_MODEL
+from workloads import SMALLEST_MODEL
 
 if __name__ == "__main__":
-    tokenizer = AutoTokenizer.from_pretrained(STARTER_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(SMALLEST_MODEL)
     # As a Qwen2 model it would be given that family's tokenizer rules, which the GGUF converter then refuses.
     config = LlamaConfig(
         hidden_size=896,

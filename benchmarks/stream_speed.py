@@ -13,8 +13,8 @@ from openai import OpenAI
 import llama_source
 import servers
 import workloads
-from inferq_shared.settings import STARTER_MODEL
 from inferq_worker.machine.cpus import usable_cores
+from workloads import SMALLEST_MODEL
 
 RUNS = 3
 
@@ -33,7 +33,7 @@ def measure(client: OpenAI, body: workloads.Body) -> tuple[float, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=STARTER_MODEL, help="a hub id or a folder")
+    parser.add_argument("--model", default=SMALLEST_MODEL, help="a hub id or a folder")
     model = parser.parse_args().model
     gguf = llama_source.gguf(model, "q8_0")
     starts = {

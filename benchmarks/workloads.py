@@ -19,6 +19,8 @@ from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
 
+SMALLEST_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 Body = dict[str, Any]
 
 RUBRICS = {

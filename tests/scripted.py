@@ -40,6 +40,11 @@ def script(*items):
     return json.dumps(items, default=str, ensure_ascii=False)
 
 
+def saying(label):
+    """The script of an answer to `inferq batch --choices`."""
+    return script(json.dumps({"answer": label}))
+
+
 def chat(*items, **options):
     return {"model": "scripted", "messages": [{"role": "user", "content": script(*items)}], **options}
 

@@ -25,7 +25,7 @@ from inferq.connection import Connection
 from inferq_shared.errors import InferqError
 from inferq_shared.tables.options import BatchOptions
 from pictures import data_url, saved, square
-from scripted import chat, script
+from scripted import chat, saying, script
 
 # Pending files that an earlier version wrote, each with its options and inputs.
 VERSION_1 = json.loads((Path(__file__).parents[1] / "data/pending_version_1.json").read_text("utf-8"))
@@ -176,7 +176,7 @@ def test_rows_past_one_batchs_limit_go_into_several(tmp_path, batch, sent, monke
 
 
 def test_several_models_answer_side_by_side_up_to_the_limit(tmp_path, batch, sent):
-    save(tmp_path / "in.csv", script("yes"), script("no"), script("yes"))
+    save(tmp_path / "in.csv", *map(saying, ("yes", "no", "yes")))
     batch(models=["scripted", "scripted:thinking"], choices="yes, no", limit=2)
     for name in ("answer (scripted)", "answer (scripted:thinking)"):
         assert column(tmp_path / "out.csv", name) == ["yes", "no", ""]
@@ -254,11 +254,14 @@ def test_a_run_that_an_earlier_version_began_is_resumed_with_nothing_sent_again(
     options = options | ({"schema": Path(options["schema"])} if "schema" in options else {})
     (part,) = pending["parts"]
     answers = [f'{{"who": "earlier {n}"}}' for n in range(len(part["keys"]))]
+    if "choices" in options:
+        answers = ["no", "yes", "yes", "yes", "no", "no"]
     batch_id = stack.run_batch([line(n, chat(answer)) for n, answer in enumerate(answers)]).id
     (tmp_path / "out.jsonl.pending").write_text(json.dumps(pending | {"parts": [part | {"batch_id": batch_id}]}))
     batch(output="out.jsonl", detach=True, **options)
     batch(output="out.jsonl", **options)
-    assert re.findall(r"earlier (\d)", (tmp_path / "out.jsonl").read_text()) == list(map(str, range(len(answers))))
+    found = re.compile(r"\b(?:earlier \d|yes|no)\b").findall
+    assert found((tmp_path / "out.jsonl").read_text()) == found(" ".join(answers))
     assert sent() == [len(answers)]
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from inferq import Client, InferqError
 from inferq.batch import parts
-from scripted import script
+from scripted import saying, script
 
 both = pytest.mark.parametrize("library", [pd, pl], ids=["pandas", "polars"])
 
@@ -59,7 +59,7 @@ def values(series):
 
 def test_a_pandas_frame_keeps_its_index_order_and_dtypes(client):
     columns = {
-        "text": [script("no, thanks"), None, script("yes")],
+        "text": [saying("no, thanks"), None, saying("yes")],
         "answer": pd.array([1, pd.NA, 3], "Int8"),
         0: pd.Categorical(["a", "b", "a"]),
     }

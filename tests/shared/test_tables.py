@@ -13,6 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferq_shared.errors import InferqError
+from inferq_shared.tables.choices import Choices
 from tabular import answered, bodies, prompts, records, rows
 
 
@@ -134,7 +135,7 @@ def test_a_workbook_keeps_its_types_formulas_and_other_sheets():
     book.create_sheet("Notes", 0)["A1"] = "keep"
     book.save("a.xlsx")
     work = rows("a.xlsx", output="out.xlsx", prompt="{zip} {day}")
-    assert prompts(work)[0] == "00501 2024-05-01 0:00:00"
+    assert prompts(work)[0] == "00501 2024-05-01"
     book = openpyxl.load_workbook(io.BytesIO(answered(work, "=1+1", "a\x00\uffff", "🦊" * 20_000)))
     sheet = book["Sheet"]
     assert [cell.value for cell in sheet[4]] == [501, day, "=A4+1", "=1+1", None]
@@ -209,7 +210,7 @@ def systems(work):
 def test_the_system_message_takes_a_rows_values_and_leaves_other_braces(caplog):
     system = 'Customer { ID }. Say {"a": {"b": 1}}, {name}, {{name}} or {{id}}.'
     work = rows("a.csv", "id,text\n7,a\n{text},a", system=system, choices="{id},no")
-    rest = '. Say {"a": {"b": 1}}, {name}, {{name}} or {id}.\n\nAnswer with one of: {id}, no.'
+    rest = '. Say {"a": {"b": 1}}, {name}, {{name}} or {id}.\n\n' + Choices(["{id}", "no"]).instructions
     assert systems(work) == [f"Customer 7{rest}", f"Customer {{text}}{rest}"]
     assert "{name} is sent as it is" in caplog.text
 

@@ -9,8 +9,8 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 
-from inferq_shared.settings import STARTER_MODEL
 from subjects.subject import Subject, load
+from workloads import SMALLEST_MODEL
 
 
 def with_transformers(source, shares=True, **options):
@@ -38,7 +38,7 @@ def save_tiny(folder, model_type, dtype=torch.bfloat16, **options):
     config = transformers.AutoConfig.for_model(model_type, **{**sizes, **tokens, **options})
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hf_hub_download(STARTER_MODEL, name), Path(folder) / name)
+        shutil.copy(hf_hub_download(SMALLEST_MODEL, name), Path(folder) / name)
 
 
 def tiny(model_type, shares=True, **options):
@@ -51,7 +51,7 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 GQA = {"num_key_value_heads": 2, "intermediate_size": 96}
 MIXED = {"sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"], "head_dim": 16}
 SUBJECTS = {
-    "smollm2": partial(with_transformers, STARTER_MODEL),
+    "smollm2": partial(with_transformers, SMALLEST_MODEL),
     "qwen2-biases": partial(tiny, "qwen2", **GQA),
     "qwen3-float32": partial(tiny, "qwen3", dtype=torch.float32, head_dim=32, **GQA),
     "qwen3-fused": partial(tiny, "qwen3", head_dim=32, **GQA),
@@ -68,4 +68,4 @@ SUBJECTS = {
     "bloom-alibi": partial(tiny, "bloom", shares=False),
 }
 if torch.cuda.is_available():
-    SUBJECTS["smollm2-cuda"] = partial(with_transformers, STARTER_MODEL, device="cuda", dtype="float32")
+    SUBJECTS["smollm2-cuda"] = partial(with_transformers, SMALLEST_MODEL, device="cuda", dtype="float32")

@@ -15,12 +15,13 @@ import transformers
 from huggingface_hub import hf_hub_download
 from safetensors.torch import load_file, save_file
 
-from inferq_shared.settings import STARTER_MODEL, ModelSettings
+from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.loading import load_model
 from inferq_worker.machine.placement import Share
 from llama_source import CACHE, gguf, source
 from subjects.hf import GQA, MIXED, save_tiny
 from subjects.subject import Subject
+from workloads import SMALLEST_MODEL
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TINY = {
@@ -33,7 +34,7 @@ TINY = {
 
 def smollm2_file():
     # With quantised weights llama.cpp also rounds activations to 8 bits, which would hide small mistakes.
-    return gguf(STARTER_MODEL, "f16")
+    return gguf(SMALLEST_MODEL, "f16")
 
 
 def smolvlm_files():
@@ -94,7 +95,7 @@ def _save_tiny_vision(folder, name):
     renamed = {key.replace("vision_tower.", "vision_tower.vision_model."): value for key, value in weights.items()}
     save_file(renamed, folder / "model.safetensors")
     for file in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hf_hub_download(STARTER_MODEL, file), folder / file)
+        shutil.copy(hf_hub_download(SMALLEST_MODEL, file), folder / file)
     processor = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3, "image_seq_length": 64}
     (folder / "preprocessor_config.json").write_text(json.dumps(processor))
 

@@ -12,6 +12,7 @@ import yaml
 
 from harness import environment, free_port, until
 from inferq_supervisor.redis_server import redis_command_in
+from workloads import SMALLEST_MODEL
 
 COMPOSE = (Path(__file__).parents[2] / "docker-compose.yml").read_text()
 SECRETS = {"INFERQ_API_KEY": "key", "POSTGRES_PASSWORD": "one", "REDIS_PASSWORD": "two"}
@@ -26,7 +27,9 @@ def test_it_has_no_default_password_no_root_and_one_published_port():
 
 def test_its_commands_serve_a_job_and_pass_their_health_checks(tmp_path, postgres):
     port, redis_port = free_port(), free_port()
-    text = re.sub(r"\$\{(\w+):.([^}]*)\}", lambda found: SECRETS.get(found[1], found[2]), COMPOSE)
+    text = re.sub(
+        r"\$\{(\w+):.([^}]*)\}", lambda found: {**SECRETS, "CPU_MODEL": SMALLEST_MODEL}.get(found[1], found[2]), COMPOSE
+    )
     for inside, here in {
         "postgres:5432/inferq": postgres.new_database().partition("@")[2],
         "redis:6379": f"127.0.0.1:{redis_port}",

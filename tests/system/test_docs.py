@@ -32,4 +32,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
             assert target.is_file(), (page.name, path)
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
-                assert anchor in [heading.lower().replace(" ", "-") for heading in headings], (page.name, path, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], (
+                    page.name,
+                    path,
+                    anchor,
+                )

@@ -1,4 +1,4 @@
-"""The whole stack under the starter model, through the openai client."""
+"""The whole stack under the smallest real model, through the openai client."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -6,16 +6,20 @@ from typing import Literal
 
 import jsonschema
 import openai
+import pandas as pd
 import pydantic
 import pytest
 
 from harness import Stack, content, line
-from inferq_shared.settings import STARTER_MODEL
+from inferq import Client
+from workloads import SMALLEST_MODEL
 
 
 @pytest.fixture(scope="module")
 def real(tmp_path_factory):
-    stack = Stack(tmp_path_factory.mktemp("real"), models={}, reuse_answers_s=0)
+    stack = Stack(
+        tmp_path_factory.mktemp("real"), models={SMALLEST_MODEL: {"source": SMALLEST_MODEL}}, reuse_answers_s=0
+    )
     try:
         yield stack.start()
     finally:
@@ -24,14 +28,14 @@ def real(tmp_path_factory):
 
 def ask(text, **options):
     messages = [{"role": "user", "content": text}]
-    return {"model": STARTER_MODEL, "messages": messages, "max_tokens": 16, "temperature": 0, **options}
+    return {"model": SMALLEST_MODEL, "messages": messages, "max_tokens": 16, "temperature": 0, **options}
 
 
 def answer(real, body):
     return real.openai.chat.completions.create(**body).choices[0].message.content
 
 
-def test_the_starter_model_answers_and_streams_the_same_text(real):
+def test_a_real_model_answers_and_streams_the_same_text(real):
     body = ask("What is the capital of France?")
     whole = real.openai.chat.completions.create(**body)
     *chunks, last = real.openai.chat.completions.create(**body, stream=True, stream_options={"include_usage": True})
@@ -39,11 +43,11 @@ def test_the_starter_model_answers_and_streams_the_same_text(real):
     assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks) == whole.choices[0].message.content
     assert len(chunks) > 4
     assert last.usage.prompt_tokens_details.cached_tokens == last.usage.prompt_tokens - 1
-    assert real.openai.models.retrieve(STARTER_MODEL).id == STARTER_MODEL
+    assert real.openai.models.retrieve(SMALLEST_MODEL).id == SMALLEST_MODEL
 
 
 def test_a_raw_completion_continues_the_prompt(real):
-    reply = real.openai.completions.create(model=STARTER_MODEL, prompt="one, two, three,", temperature=0, stop="six")
+    reply = real.openai.completions.create(model=SMALLEST_MODEL, prompt="one, two, three,", temperature=0, stop="six")
     assert (reply.choices[0].text, reply.choices[0].finish_reason) == (" four, five, ", "stop")
 
 
@@ -134,3 +138,20 @@ def test_a_stream_survives_its_workers_death_and_its_result_a_restart(real):
     assert (content(job := real.ended(job_id := received[0].id)), job["attempts"]) == (expected, 2)
     real.stop()
     assert real.start(wait_for="/health").job(job_id) == job
+
+
+def test_labels_follow_the_text(real):
+    things = ["film", "book", "meal", "hotel", "phone", "song"]
+    verdicts = {
+        "wonderful, I loved it": "positive",
+        "excellent and a joy": "positive",
+        "terrible, I hated it": "negative",
+        "awful and useless": "negative",
+    }
+    frame = pd.DataFrame(
+        [(f"This {t} is {v}.", label) for t in things for v, label in verdicts.items()], columns=["text", "truth"]
+    )
+    out = Client(real.url).table(
+        frame, "Sentiment of: {text}", choices=["positive", "negative"], confidence=True, calibrate=True
+    )
+    assert (list(out["answer"]), out["confidence"].between(0.5, 1).all()) == (list(frame["truth"]), True)

@@ -28,7 +28,9 @@ log = logging.getLogger(__name__)
 Frame = TypeVar("Frame")
 Schema = type[BaseModel] | Mapping[str, Any] | str | PathLike[str]
 
-_OPTION = re.compile(r"--(prompt|system|schema|choices|image-column|paths-as-text|low-detail)\b")
+_OPTION = re.compile(
+    r"--(prompt|system|schema|choices|image-column|paths-as-text|low-detail|confidence|calibrate|gold)\b"
+)
 
 
 def table(
@@ -44,6 +46,10 @@ def table(
     paths_as_text: bool = False,
     low_detail: bool = False,
     keep_cut_off: bool = False,
+    truncate: bool = False,
+    confidence: bool = False,
+    calibrate: bool = False,
+    gold: str | None = None,
     limit: int | None = None,
     force: bool = False,
     **fields: Any,
@@ -68,6 +74,10 @@ def table(
         image_column=image_column,
         paths_as_text=paths_as_text,
         keep_cut_off=keep_cut_off,
+        truncate=truncate,
+        confidence=confidence,
+        calibrate=calibrate,
+        gold=gold,
     )
     try:
         rows = Rows(options, Columnar(library.names, [[]] * library.length, load=library.values))

@@ -50,7 +50,8 @@ def run(
                 return write_to_stdout(source, record_of)
 
             batches, failures = answer(connection, source, options, keys, claim, None if detach else deliver)
-    _report(options, len(keys), batches, failures, on_summary)
+    labels = {"labels": source.label_reports} if isinstance(source, Rows) and source.label_reports else {}
+    _report(options, len(keys), batches, failures, lambda summary: on_summary(summary | labels))
 
 
 def answer(

@@ -13,7 +13,7 @@ from inferq_shared.protocol.jobs import Kind
 from inferq_shared.protocol.kinds import KINDS
 from inferq_shared.settings.engines import ENGINES, PLUG_IN, EngineSpec
 
-STARTER_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 class ModelSettings(BaseModel):

@@ -32,11 +32,16 @@ class BatchOptions:
     image_column: str | None = None
     paths_as_text: bool = False
     keep_cut_off: bool = False
+    truncate: bool = False
+    confidence: bool = False
+    calibrate: bool = False
+    # The column of known answers.
+    gold: str | None = None
     # Each takes the place of its file's suffix.
     input_format: str | None = None
     output_format: str | None = None
     # Version 1 of the pending file took all of --system, picture paths and each line of a .txt as plain text.
-    # Its unfinished runs are resumed the same way, so that their lines keep their keys.
+    # It offered --choices as bare words. Its unfinished runs are resumed the same way, so their lines keep their keys.
     resumes_version_1: bool = False
 
     @property

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from inferq_shared.errors import InferqError
+from inferq_shared.protocol.jobs import Json
 from inferq_shared.tables.formats.folder import Documents, Folder, Photos
 from inferq_shared.tables.formats.typed import Columnar
 from inferq_shared.tables.options import BatchOptions
@@ -58,6 +59,10 @@ class Prompts:
     def prompt(self, index: int) -> Prompt:
         system = self._system.fill(index) if self._fills_system else self._options.system
         return Prompt(self._text.fill(index), system, self._picture(index))
+
+    def truncatable(self, index: int) -> tuple[list[Json], list[Json] | str | None]:
+        """The prompt and the system message, as parts where they hold a row's values."""
+        return self._text.parts(index), self._system.parts(index) if self.system_varies else self.prompt(index).system
 
     def name(self, index: int) -> str:
         return self._table.name(index) if isinstance(self._table, Folder) else f"row {self._table.number(index)}"

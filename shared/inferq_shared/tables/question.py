@@ -1,6 +1,5 @@
 """How a prompt becomes a request, and its response the cells of a row."""
 
-import csv
 import json
 import logging
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.kinds import CHAT, IMAGE
+from inferq_shared.tables.choices import Choices
 from inferq_shared.tables.options import BatchOptions
 from inferq_shared.tables.schema import closed, is_real, read_schema
 
@@ -20,9 +20,24 @@ log = logging.getLogger(__name__)
 
 # Labels should repeat, and a small model that loops should not hold up the night.
 _TEXT_DEFAULTS = {"temperature": 0, "max_tokens": 1024}
+_TEXT_OPTIONS = (
+    "system",
+    "schema",
+    "choices",
+    "image_column",
+    "keep_cut_off",
+    "truncate",
+    "confidence",
+    "calibrate",
+    "gold",
+)
+_PROBABILITIES = "choice_probabilities"
+# A string, or text parts.
+Text = str | list[Json]
 # The request fields that add to a response, each with its column and its value in a choice.
 _RESULTS: dict[str, tuple[str, Callable[[Json], Any]]] = {
     "logprobs": ("logprobs", lambda choice: (choice["logprobs"] or {}).get("content")),
+    _PROBABILITIES: (_PROBABILITIES, lambda choice: choice[_PROBABILITIES]),
     "tools": ("tool_calls", lambda choice: choice["message"].get("tool_calls")),
 }
 
@@ -30,12 +45,12 @@ _RESULTS: dict[str, tuple[str, Callable[[Json], Any]]] = {
 class ImageQuestion:
     kind = IMAGE
     columns = ["image"]
+    choices = None
 
     def __init__(self, options: BatchOptions) -> None:
-        if options.schema or options.choices or options.system or options.image_column or options.keep_cut_off:
-            raise InferqError(
-                "An image model takes no --system, --schema, --choices, --image-column or --keep-cut-off."
-            )
+        for name in _TEXT_OPTIONS:
+            if getattr(options, name):
+                raise InferqError(f"An image model takes no --{name.replace('_', '-')}.")
         self.fields = _free(options.fields)
         if self.fields.get("response_format", "b64_json") != "b64_json":
             raise InferqError("response_format cannot be set: the images are written as files.")
@@ -43,7 +58,7 @@ class ImageQuestion:
         jsontext.require_storable([options.prompt, self.fields])
         self.kind.parse(self.body("?"))
 
-    def body(self, prompt: str, system: str | None = None, images: Sequence[Json] = ()) -> Json:
+    def body(self, prompt: Text, system: Text | None = None, images: Sequence[Json] = ()) -> Json:
         return {**self.fields, "prompt": prompt, "response_format": "b64_json"}
 
 
@@ -61,10 +76,12 @@ class TextQuestion:
             constraint["guided_json"] = self._schema
             shown = json.dumps(self._schema, ensure_ascii=False, separators=(",", ":"))
             self._framing = f"Answer in JSON that fits this schema: {shown}"
-        if options.choices is not None:
-            constraint["guided_choice"] = choices = _read_choices(options.choices)
-            self._framing = f"Answer with one of: {', '.join(choices)}."
-        self.fields: Json = _TEXT_DEFAULTS | _free(options.fields, *constraint) | constraint
+        self.choices = None if options.choices is None else Choices(options.choices, bare=options.resumes_version_1)
+        if self.choices:
+            constraint, self._framing = self.choices.fields, self.choices.instructions
+        # It is set anyway, and asking for it adds its column.
+        given = {name: value for name, value in options.fields.items() if not (self.choices and name == _PROBABILITIES)}
+        self.fields: Json = _TEXT_DEFAULTS | _free(given, *constraint) | constraint
         # What a run must share with an earlier one to resume it.
         self.settings: Json = {"instructions": self._instructions(options.system), **self.fields}
         jsontext.require_storable([options.prompt, self.settings])
@@ -73,15 +90,28 @@ class TextQuestion:
         self._properties: Json = (self._schema or {}).get("properties", {})
         # A column's type should not depend on whether the model happened to write 4 or 4.5.
         self._reals = {name for name, value in self._properties.items() if options.writes_types and is_real(value)}
-        self._results = dict(result for name, result in _RESULTS.items() if self.fields.get(name))
+        self._results = dict(result for name, result in _RESULTS.items() if given.get(name))
         if options.keep_cut_off:
             self._results["cut_off"] = _is_cut_off
-        self.columns = [*(self._properties or ["answer"]), *self._results]
+        self._truncates = options.truncate
+        self._scores = self._score_columns(options)
+        answers = self._properties or ["answer", *self._scores]
+        self.columns = [*answers, *self._results, *(["truncated"] if options.truncate else [])]
 
-    def body(self, prompt: str, system: str | None = None, images: Sequence[Json] = ()) -> Json:
-        first = [{"role": "system", "content": text}] if (text := self._instructions(system)) else []
-        content = [*images, {"type": "text", "text": prompt}] if images else prompt
+    def body(self, prompt: Text, system: Text | None = None, images: Sequence[Json] = ()) -> Json:
+        instructions = (
+            self._instructions(system)
+            if not isinstance(system, list)
+            else [*system, *_parts(f"\n\n{self._framing}".rstrip())]
+        )
+        first = [{"role": "system", "content": instructions}] if instructions else []
+        content = [*images, *_parts(prompt)] if images else prompt
         return {**self.fields, "messages": [*first, {"role": "user", "content": content}]}
+
+    def label_cells(self, label: str, probabilities: dict[str, float]) -> list[Any]:
+        """The first of a row's cells."""
+        values = {"confidence": round(probabilities.get(label, 0), 4), _PROBABILITIES: probabilities}
+        return [label, *(values[name] for name in self._scores)]
 
     def cells(self, response: Json) -> list[Any]:
         """A text answer, as a value for each of `columns`."""
@@ -98,7 +128,20 @@ class TextQuestion:
         if self._properties and not isinstance(answer, dict):
             raise InferqError('The answer is not an object. Give the schema "type": "object".')
         values = [self._property(answer, name) for name in self._properties] or [answer]
-        return values + [result(choice) for result in self._results.values()]
+        if self.choices:
+            values = self.label_cells(
+                self.choices.label(text), self.choices.probabilities(choice) if self._scores else {}
+            )
+        truncated = [response.get("truncated", False)] if self._truncates else []
+        return [*values, *(result(choice) for result in self._results.values()), *truncated]
+
+    def _score_columns(self, options: BatchOptions) -> list[str]:
+        if (options.confidence or options.calibrate or options.gold) and not self.choices:
+            raise InferqError("--confidence, --calibrate and --gold need --choices.")
+        wanted = {"confidence": options.confidence, _PROBABILITIES: self.choices and options.fields.get(_PROBABILITIES)}
+        if (any(wanted.values()) or options.calibrate) and options.resumes_version_1:
+            raise InferqError("The unfinished run was sent without probabilities. Add --force to start it again.")
+        return [name for name, is_wanted in wanted.items() if is_wanted]
 
     def _property(self, answer: Json, name: str) -> Any:
         value = answer.get(name)
@@ -135,6 +178,10 @@ class TextQuestion:
         raise InferqError(f"The answer was cut off after {tokens} tokens, by --max-tokens or the model's context.")
 
 
+def _parts(text: Text) -> list[Json]:
+    return [{"type": "text", "text": text}] if isinstance(text, str) else text
+
+
 def _is_cut_off(choice: Json) -> bool:
     return bool(choice["finish_reason"] == "length")
 
@@ -149,10 +196,3 @@ def _free(fields: Json, *taken: str) -> Json:
     for name in fields.keys() & {"model", "messages", "prompt", "n", *taken}:
         raise InferqError(f"The field {name} cannot be set: the table and the other options decide it.", param=name)
     return fields
-
-
-def _read_choices(given: str | Sequence[str]) -> list[str]:
-    rows = csv.reader(given.splitlines(), skipinitialspace=True) if isinstance(given, str) else [list(given)]
-    if len(choices := list(dict.fromkeys(filter(None, (cell.strip() for row in rows for cell in row))))) < 2:
-        raise InferqError("--choices needs two or more answers with commas between them, such as yes,no.")
-    return choices

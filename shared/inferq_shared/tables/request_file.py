@@ -41,6 +41,10 @@ class RequestFile:
                 options.sheet,
                 options.image_column,
                 options.keep_cut_off,
+                options.truncate,
+                options.confidence,
+                options.calibrate,
+                options.gold,
             )
         ):
             raise InferqError(f"{options.source} is an OpenAI batch file: its lines name their own models and options.")

@@ -17,6 +17,7 @@ from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.kinds import VISION
 from inferq_shared.tables.formats import read_table, require_writable, write_table
+from inferq_shared.tables.labels import Labels, describe, read_gold
 from inferq_shared.tables.options import NO_FILE, BatchOptions
 from inferq_shared.tables.prompts import Prompts, header_names
 from inferq_shared.tables.question import ImageQuestion, TextQuestion
@@ -42,6 +43,12 @@ class Rows:
         self._prompts = Prompts(options, self._table)
         if table is None:
             self._require_work()
+        self._gold = None
+        if options.gold and (choices := self._question.choices):
+            self._gold = read_gold(
+                self._table, options.gold, self._prompts.indexes, choices.labels, self._prompts.columns
+            )
+        self.label_reports: list[Json] = []
         self._keys = self._make_keys()
         self.kind = VISION.name if self._prompts.has_pictures else self._question.kind.name
         self.endpoint = self._question.kind.endpoint
@@ -81,19 +88,42 @@ class Rows:
         """The new columns. An image model's answers are saved in `folder`, and their cells name them."""
         failures, added = Failures(), Added(self._new_columns(), {})
         blank: list[Any] = [None] * len(self._question.columns)
+        choices = self._question.choices
+        labels = {model: Labels(choices.labels) for model in self._models} if choices else {}
         for (index, model), request in zip(self._places(), self.requests(), strict=True):
             record = json.loads(record_of(request))
             try:
                 if record["error"]:
-                    raise InferqError.from_json(record["error"])
-                cells = [*self._cells(folder, index, model, record["response"]["body"]), None]
+                    raise self._explained(InferqError.from_json(record["error"]))
+                cells = [*self._cells(folder, index, model, response := record["response"]["body"]), None]
+                if choices:
+                    scores = choices.probabilities(response["choices"][0]) if self._options.calibrate else {}
+                    labels[model].add(index, str(cells[0]), scores.values())
             except InferqError as error:
                 failures.add(request, error.message)
                 cells = [*blank, error.message]
             added.rows[index] = added.rows.get(index, []) + cells
+        self._conclude(labels, added)
         for index, reason in self._prompts.skipped():
             added.rows[index] = [*blank, f"Skipped: {reason}."] * len(self._models)
         return added, failures
+
+    def _conclude(self, labels: dict[str | None, Labels], added: Added) -> None:
+        """Calibrate each model's labels in `added`, and report on them."""
+        for place, (model, own) in enumerate(labels.items()):
+            assert isinstance(self._question, TextQuestion)
+            start = place * (len(self._question.columns) + 1)
+            for index, label, probabilities in own.calibrate() if self._options.calibrate else ():
+                cells = self._question.label_cells(label, probabilities)
+                added.rows[index][start : start + len(cells)] = cells
+            self.label_reports.append(report := {"model": model, **own.report(self._gold)})
+            for text in describe(report, self._of(model)):
+                log.warning(text)
+
+    def _explained(self, error: InferqError) -> InferqError:
+        if error.code == "context_length_exceeded" and not self._options.truncate:
+            return InferqError(f"{error} --truncate shortens such rows.", error.code)
+        return error
 
     def _require_work(self) -> None:
         if not self.writes_folder:
@@ -122,7 +152,8 @@ class Rows:
     def _line(self, name: str, index: int, model: str | None) -> bytes:
         self._prompts.require_readable(index)
         text, system, picture = self._prompts.prompt(index)
-        body = self._question.body(text, system, picture.parts(self._options.low_detail) if picture else ())
+        prompt, instructions = self._prompts.truncatable(index) if self._options.truncate else (text, system)
+        body = self._question.body(prompt, instructions, picture.parts(self._options.low_detail) if picture else ())
         return jsontext.dump({"custom_id": name, "body": {"model": model, **body} if model else body})
 
     def _new_columns(self) -> list[str]:

@@ -4,6 +4,7 @@ import logging
 import re
 
 from inferq_shared.errors import InferqError
+from inferq_shared.protocol.jobs import Json
 from inferq_shared.tables.formats.workbook import Uncalculated
 from inferq_shared.tables.table import Table, as_text, folded
 
@@ -59,6 +60,15 @@ class Template:
     def fill(self, index: int) -> str:
         text = "".join([p if isinstance(p, str) else cell_text(self._table, index, p) for p in self._pieces])
         return text.strip() if self._trims else text
+
+    def parts(self, index: int) -> list[Json]:
+        """The same as text parts, with the values marked as ones that the worker may truncate."""
+        return [
+            {"type": "text", "text": piece}
+            if isinstance(piece, str)
+            else {"type": "text", "text": cell_text(self._table, index, piece), "truncate": True}
+            for piece in self._pieces
+        ]
 
     def _piece(self, found: re.Match[str]) -> str | int:
         if escaped := found[1]:

@@ -7,7 +7,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferq_shared.errors import InferqError
-from inferq_shared.settings import STARTER_MODEL
 from inferq_worker.engines.base import Feed
 from inferq_worker.engines.common.cells import Cells
 from inferq_worker.engines.hf.blocks import Blocks
@@ -17,6 +16,7 @@ from inferq_worker.engines.hf.plan import Span, plan_attention
 from inferq_worker.engines.kernels.attention import attend
 from subjects.hf import GQA, save_tiny
 from subjects.subject import load
+from workloads import SMALLEST_MODEL
 
 needs_vnni = pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs AVX-512 VNNI")
 # Each sequence: an earlier one, how much of it to share, then old and new tokens of its own.
@@ -115,7 +115,7 @@ def test_int8_stays_close_to_the_real_model():
     text = "A library lends books to its members, who may keep each one for three weeks before a small fine is due. "
     log_odds = []
     for int8 in (False, True):
-        model = load(STARTER_MODEL, device="cpu", int8=int8)
+        model = load(SMALLEST_MODEL, device="cpu", int8=int8)
         tokens = model.vocabulary.encode(text + "Write a notice that explains this to a child.", controls=False)
         log_odds.append(torch.from_numpy(model.engine.feed([Feed(0, 0, tokens, len(tokens))])).log_softmax(1))
     exact, rounded = log_odds

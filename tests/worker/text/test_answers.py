@@ -8,9 +8,9 @@ import pytest
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import TextModel
-from inferq_worker.text.answers import Planner
 from inferq_worker.text.decoding.scheduler import Scheduler
 from inferq_worker.text.output.parser import Output
+from inferq_worker.text.planner import Planner
 from scripted import TEMPLATE, TOKENS, Engine, Vocabulary, chat
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Rome"]}}, "required": ["city"]}

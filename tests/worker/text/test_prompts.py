@@ -9,19 +9,20 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.kinds import CHAT, COMPLETION
-from inferq_shared.settings import STARTER_MODEL, ModelSettings
+from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import TextModel
 from inferq_worker.engines.hf.vocabulary import HfVocabulary
-from inferq_worker.text.answers import Planner
+from inferq_worker.text.planner import Planner
 from inferq_worker.text.prompts.prompt import PromptFormat
 from scripted import Engine
+from workloads import SMALLEST_MODEL
 
 SETTINGS = ModelSettings(source="none")
 
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(STARTER_MODEL)
+    return AutoTokenizer.from_pretrained(SMALLEST_MODEL)
 
 
 @pytest.fixture(scope="module")

@@ -1,35 +1,18 @@
 """A text job as sequences for the scheduler, and those sequences as the job's result."""
 
-import hashlib
 from collections import defaultdict
-from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from importlib.metadata import version
 
-from inferq_shared.errors import InferqError
-from inferq_shared.outbound import Network
 from inferq_shared.protocol.jobs import Job, Json
-from inferq_shared.protocol.kinds import CHAT, KINDS, text_kind
+from inferq_shared.protocol.kinds import text_kind
 from inferq_shared.protocol.text import results
-from inferq_shared.protocol.text.constraints import content_rule
-from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, TextRequest
+from inferq_shared.protocol.text.requests import TextRequest
 from inferq_shared.protocol.usage import Usage
 from inferq_shared.redis.events import TOKENS_FIELD
-from inferq_shared.settings import ModelSettings
 from inferq_worker.machine.clock import awake_time
-from inferq_worker.text.decoding.grammar import Grammars, Thinking, marker_tokens, to_lark
+from inferq_worker.text.decoding.choices import Rounds
+from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.sequence import Sequence
-from inferq_worker.text.model import TextModel
-from inferq_worker.text.output import reasoning
-from inferq_worker.text.output.parser import Output
-from inferq_worker.text.output.stops import Stops
-from inferq_worker.text.output.tool_calls import ToolCalls
-from inferq_worker.text.output.tool_formats import HERMES, TOOL_MARKERS
-from inferq_worker.text.prompts.prompt import Prompt, PromptFormat
-from inferq_worker.text.prompts.template import ChatTemplate
-
-# The prompt's tokens stand for the first three, and the rest cannot change an answer.
-_NOT_IN_KEY = {"messages", "prompt", "model", "stream", "stream_options", "cache"}
 
 
 @dataclass
@@ -38,21 +21,40 @@ class Answers:
     request: TextRequest
     # Each prompt's n sequences in turn.
     sequences: list[Sequence]
-    # Equal for jobs with the same owner, weights, prompt and parameters.
+    # For each of `sequences`, what the scheduler is to run: the sequence itself, or a search among choices.
+    rounds: list[Rounds]
+    # Equal for attempts that can continue each other.
     fingerprint: str
-    reusable: bool
+    answer_key: str | None
+    truncated: bool = False
+    # What is in the scheduler, each with the index of the answer that it is for.
+    scheduled: dict[Scheduled, int] = field(default_factory=dict)
+    _started_at: float | None = None
     _choices: defaultdict[int, results.Choice] = field(default_factory=lambda: defaultdict(results.Choice))
     _reported: dict[int, int] = field(default_factory=dict)
     _answer_tokens: int = 0
 
     @property
-    def answer_key(self) -> str | None:
-        return self.fingerprint if self.reusable else None
-
-    @property
     def running_s(self) -> float:
-        now = awake_time()
-        return now - next((sequence.started_at for sequence in self.sequences if sequence.started_at), now)
+        self._started_at = self._started_at or next((s.started_at for s in self.scheduled if s.started_at), None)
+        return awake_time() - self._started_at if self._started_at else 0
+
+    def start(self) -> list[Scheduled]:
+        """What to add to the scheduler. An earlier attempt may have sent some answers whole."""
+        return [new for sequence in self.sequences if not sequence.ended for new in self._next_round(sequence.index)]
+
+    def after(self, stopped: Scheduled) -> list[Scheduled]:
+        """What to add to the scheduler, now that this has left it. Raises InferqError."""
+        self._started_at = self._started_at or stopped.started_at
+        index = self.scheduled.pop(stopped)
+        if stopped.error:
+            raise stopped.error
+        return [] if index in self.scheduled.values() else self._next_round(index)
+
+    def _next_round(self, index: int) -> list[Scheduled]:
+        new = next(self.rounds[index], [])
+        self.scheduled |= dict.fromkeys(new, index)
+        return new
 
     def take_deltas(self, sequence: Sequence) -> list[Json]:
         """Raises InferqError once the answers are too long for a result."""
@@ -88,105 +90,12 @@ class Answers:
         kind, choices = text_kind(self.job.kind), []
         for sequence in self.sequences:
             choice = self._choices[sequence.index]
-            facts = {"index": sequence.index, "logprobs": choice.logprobs, "finish_reason": sequence.finish_reason}
+            facts: Json = {
+                "index": sequence.index,
+                "logprobs": choice.logprobs,
+                "finish_reason": sequence.finish_reason,
+            }
+            facts |= {"choice_probabilities": choice.probabilities} if choice.probabilities else {}
             choices.append(facts | kind.choice_fields(choice))
-        return {**kind.envelope(self.job), "choices": choices, "usage": self.usage.to_completion_json()}
-
-
-class Planner:
-    """Any thread may call it."""
-
-    def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: Collection[Network]) -> None:
-        self._model = model
-        self._format = PromptFormat(model, settings, allowed_networks)
-        self._grammars = Grammars(model.vocabulary)
-        template = self._format.template
-        self._tool_format = (template and template.tool_format) or HERMES
-        self._reasons_unprompted = bool(template and template.reasons and not _opens_when_asked(template))
-        self._think_controls = set(marker_tokens(model.vocabulary, (reasoning.OPEN, reasoning.CLOSE)).values())
-        self._tool_controls = set(marker_tokens(model.vocabulary, TOOL_MARKERS).values())
-        try:
-            example = {"messages": [{"role": "user", "content": ""}], **model.defaults, **settings.defaults}
-            defaults = CHAT.parse(example)
-        except InferqError as error:
-            raise InferqError(f"Bad setting defaults.{error}") from None
-        self._defaults = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"stop"}}
-        # Completions give this field another meaning.
-        if self._defaults.keys() & {"logprobs", "top_logprobs"}:
-            raise InferqError("Bad setting defaults.logprobs: only a request can ask for them")
-        # These end a turn, so they hold beside a request's own.
-        self._turn_stops = defaults.stop
-        numerics = (settings.engine, settings.dtype, settings.int8, settings.load_in_4bit, settings.strategy)
-        parsing = (self._turn_stops, self._tool_format, self._reasons_unprompted)
-        self._identity = repr((version("inferq"), model.weights_id, model.engine.context_tokens, numerics, parsing))
-
-    def plan(self, job: Job, body: Json) -> Answers:
-        request = KINDS[job.kind].parse(body)
-        unset = type(request).model_fields.keys() - request.model_fields_set
-        request = request.model_copy(update={name: value for name, value in self._defaults.items() if name in unset})
-        assert isinstance(request, ChatRequest | CompletionRequest)
-        if not all(0 <= token < len(self._model.vocabulary.pieces) for token in request.logit_bias):
-            last = len(self._model.vocabulary.pieces) - 1
-            raise InferqError(f"logit_bias: token ids run from 0 to {last}", param="logit_bias")
-        prompts = self._format.prompts(request, job.owner)
-        sequences = [s for place, prompt in enumerate(prompts) for s in self._sequences(job, request, prompt, place)]
-        deterministic = not request.temperature or request.seed is not None
-        reusable = request.cache and deterministic and bool(self._model.weights_id)
-        # Without its prompts, which may hold megabytes of pictures.
-        options = request.model_copy(
-            update=dict.fromkeys(type(request).model_fields.keys() & {"messages", "prompt"}, ())
-        )
-        return Answers(job, options, sequences, self._fingerprint(job, request, prompts), reusable)
-
-    def _sequences(self, job: Job, request: TextRequest, prompt: Prompt, place: int) -> Iterator[Sequence]:
-        """The choices of the request's prompt at this place."""
-        vocabulary = self._model.vocabulary
-        chat = request if isinstance(request, ChatRequest) else None
-        thinking = self._thinking(prompt) if chat else "no"
-        lark = to_lark(request, self._tool_format, thinking, padded=bool(chat) and vocabulary.pads_first_word)
-        ends_at_turn = chat and self._turn_stops and not (chat.must_call or content_rule(chat))
-        names = [function.name for function in chat.callable_functions] if chat else []
-        visible: Collection[int] = vocabulary.controls
-        if request.skip_special_tokens:
-            visible = (self._think_controls if chat or lark else set()) | (
-                self._tool_controls if names or lark else set()
-            )
-        for index in range(place * request.n, (place + 1) * request.n):
-            stops = [Stops(self._turn_stops)] if ends_at_turn else []
-            stops += [Stops(request.stop, request.stop_count)] if request.stop else []
-            output = Output(
-                stops,
-                reasoning.Reasoning(prompt.ending) if chat and not (lark and thinking == "no") else None,
-                ToolCalls(self._tool_format, names, chat.parallel_tool_calls) if chat and names else None,
-            )
-            yield Sequence(
-                self._model,
-                request,
-                prompt.tokens,
-                job.priority,
-                index=index,
-                owner=job.owner,
-                tiles=prompt.tiles,
-                output=output,
-                grammar=self._grammars.start(lark, job.owner) if lark else None,
-                visible_controls=visible,
-            )
-
-    def _thinking(self, prompt: Prompt) -> Thinking:
-        if reasoning.opened_by(prompt.ending):
-            return "opened"
-        return "maybe" if self._reasons_unprompted and not prompt.ending.rstrip().endswith(reasoning.CLOSE) else "no"
-
-    def _fingerprint(self, job: Job, request: TextRequest, prompts: list[Prompt]) -> str:
-        facts = (job.owner, self._identity, request.model_dump_json(exclude=_NOT_IN_KEY), [p.tokens for p in prompts])
-        return hashlib.sha256(repr(facts).encode()).hexdigest()
-
-
-def _opens_when_asked(template: ChatTemplate) -> bool:
-    """Such a template's model reasons only after the prompt has opened the tag."""
-    try:
-        return reasoning.opened_by(
-            template.render([{"role": "user", "content": "a"}], options={"enable_thinking": True})
-        )
-    except InferqError:
-        return False
+        result = {**kind.envelope(self.job), "choices": choices, "usage": self.usage.to_completion_json()}
+        return result | {"truncated": True} if self.truncated else result

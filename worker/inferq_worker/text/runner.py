@@ -11,10 +11,11 @@ from inferq_shared.redis.events import EventBatch, Fragment
 from inferq_shared.settings import ModelSettings
 from inferq_worker.jobs.attempt import Attempt
 from inferq_worker.jobs.runner import RunContext, Runner
-from inferq_worker.text.answers import Answers, Planner
+from inferq_worker.text.answers import Answers
+from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.scheduler import Scheduler
-from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.model import TextModel
+from inferq_worker.text.planner import Planner
 
 
 class TextRunner(Runner[Answers]):
@@ -25,7 +26,7 @@ class TextRunner(Runner[Answers]):
         self._scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens, model.max_drafting_jobs)
         self._inbox: SimpleQueue[dict[Attempt, Answers]] = SimpleQueue()
         self._answers: dict[Attempt, Answers] = {}
-        self._attempts: dict[Sequence, Attempt] = {}
+        self._attempts: dict[Scheduled, Attempt] = {}
 
     def prepare(self, job: Job, body: Json) -> Answers:
         return self._planner.plan(job, body)
@@ -36,35 +37,45 @@ class TextRunner(Runner[Answers]):
     def run_forever(self, context: RunContext) -> None:
         cores, watchdog = context.cores, context.watchdog
         while True:
-            while not self._inbox.empty() or not self._scheduler.busy:
-                if self._inbox.empty():
-                    cores.mark_idle()
-                    watchdog.disarm()
-                for attempt, answers in self._inbox.get().items():
-                    self._add(attempt, answers)
+            if not self._answers and self._inbox.empty():
+                cores.mark_idle()
+                watchdog.disarm()
+                self._add(self._inbox.get())
             watchdog.note_progress()
-            for attempt, answers in list(self._answers.items()):
-                attempt.fail_if_overdue(answers.running_s)
-                if attempt.outcome.done():
-                    self._drop(attempt)
             cores.mark_busy()
-            self._report(self._scheduler.step(), context.publish)
+            self.step(context.publish)
 
-    def _add(self, attempt: Attempt, answers: Answers) -> None:
-        self._answers[attempt] = answers
-        for sequence in answers.sequences:
+    def step(self, publish: Callable[[EventBatch], None]) -> None:
+        while not self._inbox.empty():
+            self._add(self._inbox.get())
+        for attempt, answers in list(self._answers.items()):
+            attempt.fail_if_overdue(answers.running_s)
+            if attempt.outcome.done():
+                self._drop(attempt)
+        self._report(self._scheduler.step(), publish)
+
+    def _add(self, prepared: dict[Attempt, Answers]) -> None:
+        for attempt, answers in prepared.items():
+            self._answers[attempt] = answers
+            self._schedule(attempt, answers.start())
+            self._settle_if_over(attempt)
+
+    def _schedule(self, attempt: Attempt, sequences: list[Scheduled]) -> None:
+        for sequence in sequences:
             self._attempts[sequence] = attempt
-            if not sequence.ended:
-                self._scheduler.add(sequence)
-        # An earlier attempt may have sent the whole answer.
-        self._settle_if_over(attempt)
+            self._scheduler.add(sequence)
 
-    def _report(self, changed: list[Sequence], publish: Callable[[EventBatch], None]) -> None:
+    def _report(self, changed: list[Scheduled], publish: Callable[[EventBatch], None]) -> None:
         fragments: list[Fragment] = []
-        for sequence in changed:
-            attempt = self._attempts[sequence]
+        attempts = [self._attempts[sequence] for sequence in changed]
+        for sequence, attempt in zip(changed, attempts, strict=True):
+            answers = self._answers[attempt]
+            answer = answers.sequences[answers.scheduled[sequence]]
             try:
-                deltas = self._answers[attempt].take_deltas(sequence)
+                if sequence.stopped:
+                    del self._attempts[sequence]
+                    self._schedule(attempt, answers.after(sequence))
+                deltas = answers.take_deltas(answer)
             except InferqError as error:
                 attempt.fail(error)
                 continue
@@ -72,21 +83,17 @@ class TextRunner(Runner[Answers]):
             if not attempt.job.batch_id and not attempt.outcome.done():
                 fragments += map(attempt.record, deltas)
         publish(EventBatch(fragments))
-        for attempt in dict.fromkeys(self._attempts[sequence] for sequence in changed if sequence.ended):
+        for attempt in dict.fromkeys(attempts):
             self._settle_if_over(attempt)
 
     def _settle_if_over(self, attempt: Attempt) -> None:
         answers = self._answers[attempt]
-        if error := next((sequence.error for sequence in answers.sequences if sequence.error), None):
-            attempt.fail(error)
-        elif all(sequence.ended for sequence in answers.sequences):
-            result, seconds = answers.result(), answers.running_s
-            attempt.succeed(result, round(answers.usage.output_tokens / seconds, 1) if seconds else None)
-        if attempt.outcome.done():
+        if not answers.scheduled and not attempt.outcome.done():
+            seconds = answers.running_s
+            attempt.succeed(answers.result(), round(answers.usage.output_tokens / seconds, 1) if seconds else None)
             self._drop(attempt)
 
     def _drop(self, attempt: Attempt) -> None:
-        for sequence in self._answers.pop(attempt).sequences:
+        for sequence in self._answers.pop(attempt).scheduled:
             del self._attempts[sequence]
-            if not sequence.ended:
-                self._scheduler.remove(sequence)
+            self._scheduler.remove(sequence)

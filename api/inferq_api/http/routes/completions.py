@@ -87,7 +87,9 @@ async def _chunks(hub: Hub, job: Job, include_usage: bool) -> AsyncGenerator[Jso
         if index not in begun:
             begun.add(index)
             yield from chunks({"index": index, "role": "assistant", "content": ""})
-        added = {name: value for name, value in delta.items() if name not in ("index", "logprobs")}
+        added = {
+            name: value for name, value in delta.items() if name not in ("index", "logprobs", "choice_probabilities")
+        }
         if added or finish_reason or "logprobs" in delta:
             fields = kind.chunk_fields(added)
             choice = {"index": index, **fields, "logprobs": delta.get("logprobs"), "finish_reason": finish_reason}
@@ -104,10 +106,11 @@ async def _chunks(hub: Hub, job: Job, include_usage: bool) -> AsyncGenerator[Jso
                     yield chunk
     if not job.result:
         raise job.failure()
-    if job.result.get("cached"):
-        head["cached"] = True
+    head |= {name: True for name in ("cached", "truncated") if job.result.get(name)}
     for choice in job.result["choices"]:
-        for chunk in chunks({"index": choice["index"]}, choice["finish_reason"]):
+        *opening, last = chunks({"index": choice["index"]}, choice["finish_reason"])
+        last["choices"][0] |= {name: choice[name] for name in ("choice_probabilities",) if name in choice}
+        for chunk in (*opening, last):
             yield chunk
     if include_usage:
         yield {**head, "choices": [], "usage": job.result["usage"]}

@@ -13,6 +13,7 @@ class TextPart(Body):
 
     type: Literal["text"]
     text: str
+    truncate: bool = Field(False, description="Its end may be cut off, if the prompt would not fit otherwise.")
 
 
 class ImageUrl(Body):

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from inferq_shared.limits import MAX_CHOICES, MAX_IMAGES, MAX_MESSAGES
+from inferq_shared.limits import MAX_CHOICES, MAX_IMAGES, MAX_MESSAGES, MAX_SCORED_CHOICES
 from inferq_shared.protocol.body import Body, RequestBody
 from inferq_shared.protocol.text.messages import Function, ImagePart, Message, NamedToolChoice, Tool
 
@@ -123,6 +123,22 @@ class TextRequest(RequestBody):
     guided_json: SchemaOrText | None = Field(None, validation_alias=AliasChoices("guided_json", "json_schema"))
     guided_regex: str | None = None
     guided_choice: list[str] | None = Field(None, min_length=1)
+    choice_probabilities: bool = Field(False, description="Choose among whole choices, and report their probabilities.")
+
+    @model_validator(mode="after")
+    def _can_score_choices(self) -> Self:
+        if self.choice_probabilities and not 0 < len(self.choices) <= MAX_SCORED_CHOICES:
+            raise ValueError(f"choice_probabilities needs guided_choice, with at most {MAX_SCORED_CHOICES} choices")
+        if self.choice_probabilities and (
+            self.alternatives is not None or getattr(self, "tools", None) or self.logit_bias
+        ):
+            raise ValueError("choice_probabilities cannot be combined with logprobs, logit_bias or tools")
+        return self
+
+    @property
+    def choices(self) -> list[str]:
+        """What a choice constraint allows."""
+        return list(dict.fromkeys(self.guided_choice or self.structured_outputs.choice or ()))
 
     @property
     def alternatives(self) -> int | None:

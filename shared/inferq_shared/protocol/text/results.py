@@ -13,10 +13,12 @@ class Choice:
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
     logprobs: Json | None = None
+    probabilities: Json | None = None
 
     def add(self, delta: Json) -> None:
         self.content += delta.get("content", "")
         self.reasoning += delta.get("reasoning_content", "")
+        self.probabilities = delta.get("choice_probabilities", self.probabilities)
         for call in delta.get("tool_calls", ()):
             if "id" in call:
                 self.tool_calls.append({"id": call["id"], "type": "function", "function": dict(call["function"])})
@@ -45,7 +47,7 @@ def deltas_of(result: Json) -> list[Json]:
         parts: list[Json] = [
             {"reasoning_content": message.get("reasoning_content")},
             {"content": message["content"], "logprobs": choice["logprobs"]},
-            {"tool_calls": calls},
+            {"tool_calls": calls, "choice_probabilities": choice.get("choice_probabilities")},
         ]
         place = {"index": choice["index"]} if len(result["choices"]) > 1 else {}
         deltas += [{k: v for k, v in part.items() if v} | place for part in parts if any(part.values())]

@@ -4,6 +4,7 @@ import math
 import re
 import threading
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -21,6 +22,7 @@ from inferq_worker.text.output.tool_formats import TOOL_MARKERS, ToolFormat
 
 Thinking = Literal["no", "maybe", "opened"]
 _ANY_TEXT = "/(?s:.*)/"
+_THOUGHT = f"{_ANY_TEXT} {literal(CLOSE)}"
 # llguidance finds all of a forced run in one call, on the engine's thread. Past this length, it is told not to look.
 _MAX_FORCED_CHARS = 4096
 _NO_FORCING = '%llguidance {"no_forcing": true}\n'
@@ -39,10 +41,15 @@ def to_lark(request: TextRequest, tool_format: ToolFormat, thinking: Thinking, p
         answer = "calls" if request.must_call else "(calls | content)" if content else "(prose_then_calls | PROSE)"
     start = ('" "? ' if arguments else '" " ') if padded and thinking != "opened" else ""
     if thinking != "no":
-        rules["thought[lazy]"] = f"{_ANY_TEXT} {literal(CLOSE)}"
+        rules["thought[lazy]"] = _THOUGHT
         thought = r"thought /\n{1,2}/?"
         start += f"{thought} " if thinking == "opened" else f"({literal(OPEN)} {thought})? "
     return "\n".join(f"{name}: {rule}" for name, rule in {"start": start + answer, **rules}.items())
+
+
+def reasoning_lark(thinking: Thinking) -> str:
+    """The grammar of the reasoning alone."""
+    return f"start: {'' if thinking == 'opened' else literal(OPEN)} thought\nthought[lazy]: {_THOUGHT}"
 
 
 def _call_rules(request: ChatRequest, form: ToolFormat, arguments: dict[str, str]) -> dict[str, str]:
@@ -102,13 +109,19 @@ class Grammars:
         self._compiled: LRUCache[tuple[str, str], LLMatcher] = LRUCache(64)
         self._compiling = threading.Lock()
 
+    @cached_property
+    def _tokens(self) -> "_Tokens":
+        return _Tokens(self._vocabulary)
+
+    def encode(self, text: str) -> list[int]:
+        """As a part of an answer."""
+        return self._tokens(text.encode())
+
     def start(self, lark: str, owner: str = DEFAULT_OWNER) -> Grammar:
         with self._compiling:
             if (owner, lark) not in self._compiled:
                 ends = sorted(self._vocabulary.end_tokens)
-                self._tokenizer = self._tokenizer or LLTokenizer(
-                    TokenizerWrapper(_Tokens(self._vocabulary)), eos_token=ends
-                )
+                self._tokenizer = self._tokenizer or LLTokenizer(TokenizerWrapper(self._tokens), eos_token=ends)
                 text = _NO_FORCING + lark if _may_force_long_runs(lark) else lark
                 limits = LLParserLimits(verbose_errors=False)
                 self._compiled[owner, lark] = LLMatcher(self._tokenizer, text, log_level=0, limits=limits)

@@ -20,9 +20,7 @@ class Sampler:
         self._random = np.random.default_rng(None if request.seed is None else [request.seed % 2**64, index])
 
     def pick(self, logits: Logits) -> int:
-        best = int(logits.argmax())
-        if not np.isfinite(logits[best]):
-            raise InferqError("The model's logits are not finite: check its weights and dtype.", "engine_error")
+        best = likeliest(logits)
         if self._temperature < _GREEDY_TEMPERATURE:
             return best
         weights = np.exp((logits - logits[best]) / np.float32(self._temperature))
@@ -51,6 +49,13 @@ class Sampler:
         ranked = np.sort(weights[weights >= floor])[::-1]
         last = ranked.cumsum(dtype=np.float64).searchsorted(total * self._top_p)
         return float(ranked[min(int(last), len(ranked) - 1)])
+
+
+def likeliest(logits: Logits) -> int:
+    best = int(logits.argmax())
+    if not np.isfinite(logits[best]):
+        raise InferqError("The model's logits are not finite: check its weights and dtype.", "engine_error")
+    return best
 
 
 def _locate(weights: Logits, fraction: float) -> tuple[int, float]:

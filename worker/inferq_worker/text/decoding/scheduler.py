@@ -14,7 +14,7 @@ from inferq_shared.protocol.fair_share import FairOrder, Flow
 from inferq_worker.jobs.fair_queue import FairQueue
 from inferq_worker.machine.clock import awake_time
 from inferq_worker.text.decoding.drafts import AcceptanceRates, Drafter
-from inferq_worker.text.decoding.sequence import Sequence
+from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.slots import Slots
 from inferq_worker.text.model import Engine, Feed, Logits
 
@@ -46,31 +46,31 @@ class Scheduler:
         self._draft_tokens = draft_tokens if engine.rewinds else 0
         self._max_drafting_jobs = max_drafting_jobs
         self._acceptance: defaultdict[tuple[str, bool], AcceptanceRates] = defaultdict(AcceptanceRates)
-        self._arrivals = itertools.count()
-        self._waiting: FairQueue[Sequence] = FairQueue(self._max_running, age=_order)
-        self._running: dict[int, Sequence] = {}
+        self._arrivals = itertools.count(1)
+        self._waiting: FairQueue[Scheduled] = FairQueue(self._max_running, age=_order)
+        self._running: dict[int, Scheduled] = {}
         self._flows: Counter[Flow] = Counter()
         # Running sequences that wait for another to compute their prefix.
-        self._following: dict[Sequence, Prefix] = {}
+        self._following: dict[Scheduled, Prefix] = {}
 
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
 
-    def add(self, sequence: Sequence) -> None:
-        sequence.arrival = next(self._arrivals)
-        if self._draft_tokens:
+    def add(self, sequence: Scheduled) -> None:
+        sequence.arrival = sequence.arrival or next(self._arrivals)
+        if self._draft_tokens and sequence.max_length > len(sequence.tokens) + 1:
             sequence.drafter = Drafter(sequence.tokens, self._acceptance[sequence.owner, sequence.greedy])
         self._waiting.add(sequence.flow, sequence)
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: Scheduled) -> None:
         if sequence.slot in self._running:
             self._release(sequence)
         else:
             self._waiting.remove(sequence.flow, sequence)
 
-    def step(self) -> list[Sequence]:
-        """Returns the sequences that gained a token or failed. Those that ended have left the scheduler."""
+    def step(self) -> list[Scheduled]:
+        """Returns the sequences that gained a token or failed. Those that stopped have left the scheduler."""
         self._admit()
         feeds = self._choose()
         while sum(len(feed.tokens) for feed in feeds) > self._engine.free_tokens:
@@ -83,7 +83,7 @@ class Scheduler:
                 del self._following[sequence]
                 self._share(sequence, prefix)
         for sequence in changed:
-            if sequence.ended:
+            if sequence.stopped:
                 self._release(sequence)
         return changed
 
@@ -102,21 +102,21 @@ class Scheduler:
                 return
             self._pause(last)
 
-    def _next_to_admit(self) -> Sequence | None:
+    def _next_to_admit(self) -> Scheduled | None:
         """A key's next prompt waits until the next step would reach it."""
         heads = self._waiting.heads(self._flows)
         return next((sequence for sequence in heads if self._unread_ahead_of(sequence) < self._step_tokens), None)
 
-    def _unread_ahead_of(self, sequence: Sequence) -> int:
+    def _unread_ahead_of(self, sequence: Scheduled) -> int:
         ahead = (s for s in self._running.values() if s.owner == sequence.owner and s.priority <= sequence.priority)
         return sum(len(s.tokens) - s.computed - 1 for s in ahead if s not in self._following)
 
-    def _last_running(self, order: FairOrder) -> Sequence:
+    def _last_running(self, order: FairOrder) -> Scheduled:
         """The newest sequence of the flow that is furthest over its share."""
         flow = max(+self._flows, key=lambda flow: order.rank(flow, self._flows[flow] - 1))
         return max((sequence for sequence in self._running.values() if sequence.flow == flow), key=_order)
 
-    def _best_prefix(self, sequence: Sequence) -> Prefix:
+    def _best_prefix(self, sequence: Scheduled) -> Prefix:
         best = Prefix(None, 0)
         coming = []
         longest = 0
@@ -136,7 +136,7 @@ class Scheduler:
         sequence.snapshots = {longest} if longest >= best.length + _WORTH_WAITING_TOKENS else set()
         return best
 
-    def _make_room(self, sequence: Sequence, prefix: Prefix) -> bool:
+    def _make_room(self, sequence: Scheduled, prefix: Prefix) -> bool:
         if len(self._running) == self._max_running:
             return False
         needed = _reserved_length(sequence) - prefix.length
@@ -148,7 +148,7 @@ class Scheduler:
                 return not self._running
         return True
 
-    def _start(self, sequence: Sequence, prefix: Prefix) -> None:
+    def _start(self, sequence: Scheduled, prefix: Prefix) -> None:
         sequence.slot = self._slots.take(sequence.owner, sequence.tokens, keep=prefix.slot)
         sequence.started_at = sequence.started_at or awake_time()
         self._running[sequence.slot] = sequence
@@ -162,7 +162,7 @@ class Scheduler:
     def _is_computed(self, prefix: Prefix) -> bool:
         return prefix.slot not in self._running or self._running[prefix.slot].computed >= prefix.length
 
-    def _share(self, sequence: Sequence, prefix: Prefix) -> None:
+    def _share(self, sequence: Scheduled, prefix: Prefix) -> None:
         if prefix.slot is not None:
             sequence.computed = self._engine.share(prefix.slot, sequence.slot, prefix.length)
             self._slots.touch(prefix.slot)
@@ -192,13 +192,13 @@ class Scheduler:
                 feeds.append(Feed(sequence.slot, sequence.computed, tokens + draft, logits, sequence.tiles))
         return feeds
 
-    def _draft(self, sequence: Sequence) -> list[int]:
+    def _draft(self, sequence: Scheduled) -> list[int]:
         room = min(self._draft_tokens, sequence.max_length - len(sequence.tokens) - 1)
         return (
             sequence.drafter.draft(room) if sequence.drafter and len(self._running) <= self._max_drafting_jobs else []
         )
 
-    def _chunk_length(self, sequence: Sequence, allowed: int) -> int:
+    def _chunk_length(self, sequence: Scheduled, allowed: int) -> int:
         """Stop at the next snapshot, and never inside a tile."""
         start, tokens = sequence.computed, sequence.tokens
         end = start + allowed
@@ -208,7 +208,7 @@ class Scheduler:
             end = min([end, *(length for length in sequence.snapshots if length > start)])
         return end - start
 
-    def _run(self, feeds: list[Feed]) -> list[Sequence]:
+    def _run(self, feeds: list[Feed]) -> list[Scheduled]:
         try:
             rows = self._engine.feed(feeds)
         except Exception as error:
@@ -219,7 +219,7 @@ class Scheduler:
         # Run them one by one, so that only the job at fault fails.
         return [sequence for feed in feeds for sequence in self._run([feed])]
 
-    def _record(self, feeds: list[Feed], rows: Logits) -> list[Sequence]:
+    def _record(self, feeds: list[Feed], rows: Logits) -> list[Scheduled]:
         changed = []
         for feed in feeds:
             sequence = self._running[feed.slot]
@@ -233,7 +233,7 @@ class Scheduler:
                 rows = rows[feed.logits :]
         return changed
 
-    def _fail(self, sequence: Sequence, error: Exception) -> Sequence:
+    def _fail(self, sequence: Scheduled, error: Exception) -> Scheduled:
         log_failure(log, "The engine failed", error)
         # An engine that cannot compute even one token is itself broken, as after a CUDA fault, and would fail
         # every job in the queue. That error is left to end the worker, and the jobs run on the next one.
@@ -242,12 +242,12 @@ class Scheduler:
         sequence.error = InferqError(f"The engine failed: {describe(error)}", "engine_error")
         return sequence
 
-    def _pause(self, sequence: Sequence) -> None:
+    def _pause(self, sequence: Scheduled) -> None:
         """Send a sequence back to wait. It keeps its answer so far, and its slot becomes a cached prefix."""
         self._release(sequence)
         self._waiting.add(sequence.flow, sequence)
 
-    def _release(self, sequence: Sequence) -> None:
+    def _release(self, sequence: Scheduled) -> None:
         slot = sequence.slot
         del self._running[slot]
         self._flows[sequence.flow] -= 1
@@ -258,12 +258,12 @@ class Scheduler:
             self._pause(follower)
 
 
-def _advance(sequence: Sequence, rows: Logits, draft: Iterable[int]) -> None:
+def _advance(sequence: Scheduled, rows: Logits, draft: Iterable[int]) -> None:
     """Sample as if there were no draft. While the answer agrees with it, the next logits are already there."""
     try:
         sequence.advance(rows[0])
         for guess, logits in zip(draft, rows[1:], strict=True):
-            if sequence.ended or sequence.tokens[sequence.computed] != guess:
+            if sequence.stopped or sequence.tokens[sequence.computed] != guess:
                 break
             sequence.computed += 1
             # A grammar may have forced the token after it.
@@ -276,5 +276,5 @@ def _advance(sequence: Sequence, rows: Logits, draft: Iterable[int]) -> None:
         sequence.error = InferqError(f"Sampling failed: {describe(error)}", "engine_error")
 
 
-def _reserved_length(sequence: Sequence) -> int:
+def _reserved_length(sequence: Scheduled) -> int:
     return min(sequence.max_length, len(sequence.tokens) + _RESERVED_ANSWER_TOKENS)

@@ -4,21 +4,20 @@ from collections.abc import Collection, Iterable
 
 import numpy as np
 
-from inferq_shared.errors import InferqError
 from inferq_shared.protocol.fair_share import Flow
 from inferq_shared.protocol.jobs import DEFAULT_OWNER, Json
 from inferq_shared.protocol.text.requests import ChatRequest, TextRequest
-from inferq_worker.text.decoding.drafts import Drafter
 from inferq_worker.text.decoding.grammar import Grammar
 from inferq_worker.text.decoding.logprobs import Logprobs
 from inferq_worker.text.decoding.penalties import Penalties
 from inferq_worker.text.decoding.sampler import Sampler
+from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.model import Logits, TextModel
 from inferq_worker.text.output.parser import Output
 from inferq_worker.text.picture import Tile
 
 
-class Sequence:
+class Sequence(Scheduled):
     def __init__(
         self,
         model: TextModel,
@@ -32,34 +31,20 @@ class Sequence:
         output: Output | None = None,
         grammar: Grammar | None = None,
         visible_controls: Collection[int] = (),
+        only_reasons: bool = False,
     ) -> None:
-        self.priority = priority
-        self.owner = owner
-        self.flow = Flow(priority, owner)
-        self.greedy = not request.temperature
+        context = model.engine.context_tokens
+        max_length = min(len(prompt) + (request.max_tokens or context), context)
+        super().__init__(prompt, tiles or {}, Flow(priority, owner), max_length, greedy=not request.temperature)
         # Its place among the job's choices.
         self.index = index
-        # The prompt, then the answer so far.
-        self.tokens = list(prompt)
-        self.tiles = tiles or {}
-        self.prompt_tokens = len(prompt)
         self.reasoning_tokens = 0
-        context = model.engine.context_tokens
-        self.max_length = min(len(prompt) + (request.max_tokens or context), context)
         # Not yet taken by the runner.
         self.deltas: list[Json] = []
         self.finish_reason: str | None = None
-        self.error: InferqError | None = None
-
-        # The scheduler's bookkeeping.
-        self.arrival = 0
-        self.slot = -1
-        self.computed = 0
-        # Lengths at which to keep a copy of the slot, on an engine that cannot rewind to them.
-        self.snapshots: set[int] = set()
-        self.cached_tokens = 0
-        self.started_at: float | None = None
-        self.drafter: Drafter | None = None
+        # With `only_reasons`, it stops without ending where its grammar does, and `conclude` adds the answer.
+        self._only_reasons = only_reasons
+        self._reasoned = False
 
         chat = isinstance(request, ChatRequest)
         self._vocabulary = model.vocabulary
@@ -75,12 +60,12 @@ class Sequence:
         )
 
     @property
-    def order(self) -> tuple[int, int]:
-        return self.priority, self.arrival
-
-    @property
     def ended(self) -> bool:
         return bool(self.finish_reason or self.error)
+
+    @property
+    def stopped(self) -> bool:
+        return self.ended or self._reasoned
 
     def advance(self, logits: Logits) -> None:
         """Add a sampled token to the answer, and those that the grammar forces after it."""
@@ -92,15 +77,25 @@ class Sequence:
         token = self._sampler.pick(scores)
         self._append(token, self._logprobs.of(token, logits) if self._logprobs else None)
         # A forced token has no logits to report.
-        if self._grammar and not self._logprobs and not self.ended:
+        if self._grammar and not self._logprobs and not self.stopped:
             self.force(self._grammar.forced())
 
     def force(self, tokens: Iterable[int]) -> None:
         """Add tokens that need no logits."""
         for token in tokens:
-            if not self.ended:
+            if not self.stopped:
                 self._sampler.skip()
                 self._append(token)
+
+    def conclude(self, answers: list[list[int]], log_probabilities: Logits) -> None:
+        """End with one of these answers. It is whole, whatever `max_tokens` is."""
+        self._grammar, self._reasoned = None, False
+        tokens = answers[self._sampler.pick(log_probabilities)]
+        self.max_length = len(self.tokens) + len(tokens)
+        for count, token in enumerate(tokens, 1):
+            if not self.ended:
+                self._append(token, last=count == len(tokens))
+        self.finish_reason = self.finish_reason or "stop"
 
     def resume(self, tokens: Iterable[int]) -> None:
         """Add tokens that an earlier attempt has sent."""
@@ -110,13 +105,15 @@ class Sequence:
         if self._logprobs:
             self._logprobs.skip(self.tokens[start:])
 
-    def _append(self, token: int, logprobs: Json | None = None) -> None:
+    def _append(self, token: int, logprobs: Json | None = None, last: bool = False) -> None:
         self.tokens.append(token)
         at_end = token in self._end_tokens
         piece = b"" if at_end else self._piece(token)
         if self._grammar and not at_end:
             self._grammar.accept(token)
-        complete = at_end or bool(self._grammar and self._grammar.finished)
+        complete = last or at_end or bool(self._grammar and self._grammar.finished)
+        if self._only_reasons and complete and not last and not at_end:
+            complete, self._reasoned = False, True
         at_limit = len(self.tokens) >= self.max_length
         was_reasoning = self._output.reasoning
         deltas = self._output.push(piece, last=complete or at_limit)

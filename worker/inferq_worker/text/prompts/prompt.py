@@ -5,7 +5,7 @@ import secrets
 import threading
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from inferq_shared.settings import ModelSettings
 from inferq_worker.text.model import TextModel
 from inferq_worker.text.picture import Tile, flatten
 from inferq_worker.text.prompts.conversation import template_options, to_conversation
+from inferq_worker.text.prompts.fitting import Prompt, fitted
 from inferq_worker.text.prompts.images import ImageReader
 from inferq_worker.text.prompts.template import ChatTemplate
 
@@ -25,14 +26,6 @@ _PIECE_CHARS = 2**14
 _CUT_TOKENS = 32
 # A text with more characters than this for each token of the context is unlikely to fit.
 _CHARS_A_TOKEN = 8
-
-
-@dataclass
-class Prompt:
-    tokens: list[int]
-    tiles: dict[int, Tile] = field(default_factory=dict)
-    # Its last characters, which say whether the template has opened the reasoning.
-    ending: str = ""
 
 
 class PromptFormat:
@@ -63,15 +56,21 @@ class PromptFormat:
             spellings.add(self._placeholder)
         self._control = re.compile(f"({'|'.join(map(re.escape, sorted(spellings, key=len, reverse=True))) or '(?!)'})")
 
-    def prompts(self, request: ChatRequest | CompletionRequest, owner: str = DEFAULT_OWNER) -> list[Prompt]:
+    def prompts(
+        self, request: ChatRequest | CompletionRequest, owner: str = DEFAULT_OWNER, needed: int = 1, wanted: int = 1
+    ) -> list[Prompt]:
+        """A prompt must leave `needed` tokens for the answer. One that may be truncated is cut to leave `wanted`."""
         if isinstance(request, ChatRequest):
-            param, prompts = "messages", [self._chat(request, owner)]
+            urls = [part.image_url for part in request.images]
+            layouts = self._images.layouts(urls, owner) if self._images else []
+            render = partial(self._chat, layouts=layouts)
+            param, prompts = "messages", [fitted(request, render, self._context_tokens - wanted)]
         else:
             param, prompts = "prompt", [Prompt(self._raw(prompt)) for prompt in request.prompt]
         for prompt in prompts:
             if not prompt.tokens:
                 raise InferqError("The prompt is empty.", param=param)
-            if len(prompt.tokens) >= self._context_tokens:
+            if len(prompt.tokens) + needed > self._context_tokens:
                 raise self._too_long(str(len(prompt.tokens)), param)
         return prompts
 
@@ -84,7 +83,7 @@ class PromptFormat:
             tokens, start = self._vocabulary.encode(prompt, controls=True), self._vocabulary.start_token
         return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
 
-    def _chat(self, request: ChatRequest, owner: str) -> Prompt:
+    def _chat(self, request: ChatRequest, layouts: list[list[int | Tile]]) -> Prompt:
         if self.template is None:
             raise InferqError("This model has no chat template. Send it a completion instead.", param="messages")
         messages, tools = to_conversation(request, self.template, self._system_prompt, self._image_text)
@@ -92,7 +91,6 @@ class PromptFormat:
         first, *after_images = text.split(self._placeholder)
         if len(after_images) != len(request.images) or (after_images and not self._images):
             raise InferqError("The model's chat template has no place for one of the images.", param="messages")
-        layouts = self._images.layouts([part.image_url for part in request.images], owner) if self._images else []
         prompt, pending = Prompt([], ending=text[-32:]), first
         with self._tokenising(text, "messages"):
             for layout, following in zip(layouts, after_images, strict=True):

@@ -1,0 +1,133 @@
+"""Chooses among whole answers by their probability, which choosing a token at a time does not.
+
+The choices' tokens form a trie. Each node costs one more token on the shared prompt, and a choice's probability is that
+of its path as far as the token at which it parts from all the others.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+from functools import lru_cache
+from itertools import takewhile
+
+import numpy as np
+from numpy.typing import NDArray
+
+from inferq_shared.errors import InferqError
+from inferq_worker.text.decoding.grammar import Thinking
+from inferq_worker.text.decoding.sampler import likeliest
+from inferq_worker.text.decoding.scheduled import Scheduled
+from inferq_worker.text.decoding.sequence import Sequence
+from inferq_worker.text.model import Logits, Vocabulary
+from inferq_worker.text.output.reasoning import OPEN
+
+# A node this much less likely than the best choice found is not computed. Its choices share its probability evenly.
+_NEGLIGIBLE = math.log(1e-3)
+
+# Rounds of sequences to run. Each round is asked for once the one before has stopped.
+Rounds = Iterator[list[Scheduled]]
+
+
+class Probe(Scheduled):
+    """Reads the distribution of the token that would follow an answer so far and some more tokens."""
+
+    def __init__(self, answer: Sequence, more: list[int], wanted: list[int]) -> None:
+        tokens = answer.tokens + more
+        super().__init__(tokens, answer.tiles, answer.flow, len(tokens) + 1, greedy=True)
+        # It keeps its job's place in the queue.
+        self.arrival = answer.arrival
+        self.likeliest: int | None = None
+        self.log_probabilities: dict[int, float] = {}
+        self._wanted = wanted
+
+    @property
+    def stopped(self) -> bool:
+        return self.likeliest is not None or self.error is not None
+
+    def advance(self, logits: Logits) -> None:
+        self.likeliest = best = likeliest(logits)
+        total = float(logits[best]) + math.log(np.exp(logits - logits[best]).sum())
+        self.log_probabilities = {t: float(logits[t]) - total if t < len(logits) else -math.inf for t in self._wanted}
+
+
+class Chooser:
+    def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]], context_tokens: int) -> None:
+        self._vocabulary = vocabulary
+        self._encode = lru_cache(8192)(encode)
+        self._context_tokens = context_tokens
+
+    def longest(self, choices: list[str]) -> int:
+        """The tokens that the longest choice takes, with the space or line breaks before it."""
+        return 2 + max(len(self._encode(choice)) for choice in choices)
+
+    def rounds(self, answer: Sequence, choices: list[str], thinking: Thinking, padded: bool) -> Rounds:
+        """`padded`: the answer starts with a space to drop."""
+        reasons = thinking == "opened"
+        if thinking == "maybe":
+            yield from _run(answer, probe := Probe(answer, [], []))
+            first = b"".join(self._vocabulary.pieces[(token := probe.likeliest or 0) : token + 1]).strip()
+            if reasons := bool(first) and (OPEN.encode().startswith(first) or first.startswith(OPEN.encode())):
+                answer.force(self._encode(OPEN))
+        if reasons and not answer.ended:
+            yield [answer]
+        if len(answer.tokens) + self.longest(choices) > self._context_tokens:
+            answer.finish_reason = "length"
+        if answer.ended:
+            return
+        lead = self._encode("\n\n") if reasons else []
+        paths = [lead + self._encode(f" {choice}" if padded and not reasons else choice) for choice in choices]
+        scores = yield from _search(answer, paths)
+        if not np.isfinite(scores.max()):
+            raise InferqError("The model gives none of the choices any probability.", "engine_error")
+        answer.conclude(paths, scores.astype(np.float32))
+        weights = np.exp(scores - scores.max())
+        answer.deltas.append(
+            {"choice_probabilities": dict(zip(choices, (weights / weights.sum()).tolist(), strict=True))}
+        )
+
+
+def _search(answer: Sequence, paths: list[list[int]]) -> Generator[list[Scheduled], None, NDArray[np.float64]]:
+    """Each path's log probability, less that of the tokens that all of them begin with."""
+    scores, best = np.zeros(len(paths)), -math.inf
+    common = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*paths, strict=False)))
+    # Each node: its depth, and the paths through it, which all have its score so far.
+    frontier = [(common, list(range(len(paths))))]
+    while frontier:
+        floor = _NEGLIGIBLE + max(best, *(scores[members[0]] for _, members in frontier))
+        if not (nodes := [node for node in frontier if scores[node[1][0]] >= floor]):
+            break
+        frontier = [node for node in frontier if scores[node[1][0]] < floor]
+        children = [_children(paths, depth, members) for depth, members in nodes]
+        probes = [
+            Probe(answer, paths[members[0]][:depth], [token for token in branches if token is not None])
+            for (depth, members), branches in zip(nodes, children, strict=True)
+        ]
+        yield from _run(answer, *probes)
+        for (depth, _), branches, probe in zip(nodes, children, probes, strict=True):
+            # A choice that another continues is taken wherever the model does not continue it.
+            rest = math.log(max(1e-30, 1 - sum(map(math.exp, probe.log_probabilities.values()))))
+            for token, members in branches.items():
+                scores[members] += rest - math.log(len(members)) if token is None else probe.log_probabilities[token]
+                if token is None or len(members) == 1:
+                    best = max(best, scores[members[0]])
+                else:
+                    frontier.append((depth + 1, members))
+    for _, members in frontier:
+        scores[members] -= math.log(len(members))
+    return scores
+
+
+def _children(paths: list[list[int]], depth: int, members: list[int]) -> dict[int | None, list[int]]:
+    """The paths by their next token, or by None if they end here."""
+    branches: defaultdict[int | None, list[int]] = defaultdict(list)
+    for member in members:
+        branches[paths[member][depth] if depth < len(paths[member]) else None].append(member)
+    return branches
+
+
+def _run(answer: Sequence, *probes: Probe) -> Rounds:
+    yield list(probes)
+    if not answer.arrival:
+        # The first probe has read the prompt in the answer's stead.
+        first = probes[0]
+        answer.arrival, answer.cached_tokens = first.arrival, min(first.cached_tokens, answer.prompt_tokens)

@@ -1,0 +1,46 @@
+"""What the scheduler runs."""
+
+from abc import ABC, abstractmethod
+
+from inferq_shared.errors import InferqError
+from inferq_shared.protocol.fair_share import Flow
+from inferq_worker.text.decoding.drafts import Drafter
+from inferq_worker.text.model import Logits
+from inferq_worker.text.picture import Tile
+
+
+class Scheduled(ABC):
+    """Tokens to compute, and what to do with the logits after them."""
+
+    def __init__(self, tokens: list[int], tiles: dict[int, Tile], flow: Flow, max_length: int, greedy: bool) -> None:
+        # The prompt, then the answer so far.
+        self.tokens = list(tokens)
+        self.prompt_tokens = len(tokens)
+        self.tiles = tiles
+        self.flow = flow
+        self.priority, self.owner = flow
+        self.max_length = max_length
+        self.greedy = greedy
+        self.error: InferqError | None = None
+
+        # The scheduler's bookkeeping.
+        self.arrival = 0
+        self.slot = -1
+        self.computed = 0
+        # Lengths at which to keep a copy of the slot, on an engine that cannot rewind to them.
+        self.snapshots: set[int] = set()
+        self.cached_tokens = 0
+        self.started_at: float | None = None
+        self.drafter: Drafter | None = None
+
+    @property
+    def order(self) -> tuple[int, int]:
+        return self.priority, self.arrival
+
+    @property
+    @abstractmethod
+    def stopped(self) -> bool:
+        """It needs no more steps, and leaves the scheduler."""
+
+    @abstractmethod
+    def advance(self, logits: Logits) -> None: ...

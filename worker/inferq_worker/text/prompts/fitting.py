@@ -1,0 +1,59 @@
+"""A prompt, and cutting a chat's marked text parts until it fits."""
+
+import bisect
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+
+from inferq_shared.errors import InferqError
+from inferq_shared.protocol.text.messages import ImagePart, TextPart
+from inferq_shared.protocol.text.requests import ChatRequest
+from inferq_worker.text.picture import Tile
+
+
+@dataclass
+class Prompt:
+    tokens: list[int]
+    tiles: dict[int, Tile] = field(default_factory=dict)
+    # Its last characters, which say whether the template has opened the reasoning.
+    ending: str = ""
+    truncated: bool = False
+
+
+def fitted(request: ChatRequest, render: Callable[[ChatRequest], Prompt], most_tokens: int) -> Prompt:
+    """Parts with `truncate` are cut to one length, the longest that fits."""
+    marked = [p for message in request.messages for p in message.content if isinstance(p, TextPart) and p.truncate]
+    if not marked:
+        return render(request)
+
+    def cut_to(chars: int) -> Prompt | None:
+        try:
+            prompt = render(_with_parts_cut(request, chars))
+        except InferqError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return None
+        return prompt if len(prompt.tokens) <= most_tokens else None
+
+    longest = max(len(part.text) for part in marked)
+    if whole := cut_to(longest):
+        return whole
+    chars = bisect.bisect_left(range(longest), True, key=lambda chars: cut_to(chars) is None) - 1
+    if chars < 1:
+        raise InferqError(
+            "The prompt is too long for the context even without the parts to truncate.",
+            "context_length_exceeded",
+            "messages",
+        )
+    return replace(render(_with_parts_cut(request, chars)), truncated=True)
+
+
+def _with_parts_cut(request: ChatRequest, chars: int) -> ChatRequest:
+    def cut(part: TextPart | ImagePart) -> TextPart | ImagePart:
+        return (
+            part.model_copy(update={"text": part.text[:chars]})
+            if isinstance(part, TextPart) and part.truncate
+            else part
+        )
+
+    messages = [message.model_copy(update={"content": list(map(cut, message.content))}) for message in request.messages]
+    return request.model_copy(update={"messages": messages})
