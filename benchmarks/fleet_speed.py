@@ -1,4 +1,4 @@
-"""Time workers on two cores, through /v1/batches with the starter model.
+"""Time workers on two cores, through /v1/batches with SmolLM2-135M.
 
     fleet_speed.py [--scale X] [--only replicas|sharing]
 

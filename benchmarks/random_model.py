@@ -1,4 +1,4 @@
-"""Save a model of Qwen2.5-0.5B's shape, with random weights and the starter's tokenizer: random_model.py FOLDER"""
+"""Save a model of Qwen2.5-0.5B's shape, with random weights and SmolLM2's tokenizer: random_model.py FOLDER"""
 
 import sys
 

@@ -31,7 +31,7 @@ def with_transformers(source, shares=True, **options):
 
 
 def save_tiny(folder, model_type, dtype=torch.bfloat16, **options):
-    """A small model of the real architecture, with random weights and the starter model's tokenizer."""
+    """A small model of the real architecture, with random weights and SmolLM2's tokenizer."""
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.1}
     tokens = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     torch.manual_seed(0)
