@@ -123,3 +123,5 @@ class TextModel:
     set_threads: Callable[[int], None] | None = None
     # Any thread may call it.
     vram_bytes: Callable[[], int] | None = None
+    # How to parse an answer, in transformers' terms, if the tokenizer says.
+    response_template: Mapping[str, Any] | None = None

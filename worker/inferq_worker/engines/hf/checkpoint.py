@@ -3,13 +3,18 @@
 from typing import Any
 
 import torch
-from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, BitsAndBytesConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    BitsAndBytesConfig,
+    GenerationConfig,
+)
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.common.linear import HalfEmbedding, pack_linears
 from inferq_worker.engines.common.torch_devices import default_device, existing_device
+from inferq_worker.engines.hf.precision import widen_arithmetic
 from inferq_worker.engines.weights import find_weights
 from inferq_worker.engines.weights.files import identify
 
@@ -36,6 +41,12 @@ class Checkpoint:
         return self.device.type == "cpu" and self._settings.dtype is None
 
     @property
+    def generation_config(self) -> Any:
+        if (self.folder / "generation_config.json").is_file():
+            return GenerationConfig.from_pretrained(self.folder)
+        return GenerationConfig.from_model_config(self._config)
+
+    @property
     def weights_id(self) -> str:
         return identify(path for path in self.folder.iterdir() if path.is_file())
 
@@ -45,10 +56,7 @@ class Checkpoint:
             # Loading in 16 bits halves the peak memory, but also rounds constants that a few models compute.
             if any(buffer.is_floating_point() and buffer.element_size() == 2 for buffer in model.buffers()):
                 model = self._from_pretrained("float32")
-            pack_linears(model)
-            if type(embedding := model.get_input_embeddings()) is nn.Embedding and embedding.weight.element_size() == 2:
-                model.set_input_embeddings(HalfEmbedding(embedding.weight))
-            model.float()
+            widen_arithmetic(model)
         return model if self._settings.load_in_4bit else model.to(self.device)
 
     def _default_dtype(self) -> str:
