@@ -85,6 +85,10 @@ class Catalog:
         reported = [*(r.kinds for r in self.supervisors(name)), *(w.details.get("kinds") for w in self._workers(name))]
         return next(filter(None, reported), [])
 
+    def path(self, name: str) -> str | None:
+        """How a loaded model's jobs run."""
+        return next(filter(None, (worker.details.get("path") for worker in self._workers(name))), None)
+
     def _possible_kinds(self, name: str) -> Collection[Kind]:
         if model := self._configured.get(name):
             return model.possible_kinds

@@ -16,7 +16,7 @@ from PIL import Image
 from harness import Stack, content, inferq, line
 from pictures import data_url, image_part, saved, square
 from subjects import diffusion, llama, rwkv7
-from subjects.hf import VISION_MODEL
+from subjects.hf_vision import VISION_MODEL
 
 SAIGA = tomllib.loads((Path(__file__).parents[2] / "examples/saiga.toml").read_text("utf-8"))["models"]["saiga"]
 SEEING = pytest.mark.parametrize("model", ["vlm", "vlm-gguf"])

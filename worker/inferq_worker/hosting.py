@@ -32,7 +32,7 @@ def load_in_place(settings: Settings, worker: Worker, replica: int) -> tuple[Run
     finally:
         cores.mark_idle()
     # To its library, a pinned GPU is always the first.
-    worker.details |= {"device": device or runner.device, "kinds": list(runner.kinds)}
+    worker.details |= {"device": device or runner.device, "kinds": list(runner.kinds), "path": runner.path}
     cores.needed = runner.device == "cpu"
     if (set_threads := runner.set_threads) and not configured.threads:
 

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 
 def models(url: Url = None, as_json: Json = False) -> None:
-    """List the models, their states, and the kinds of job that they take."""
+    """List the models, their states, the kinds of job that they take, and whether those are batched."""
     from inferq.cli.printing import print_json, print_table
     from inferq.client import Client
 
@@ -18,8 +18,7 @@ def models(url: Url = None, as_json: Json = False) -> None:
     if as_json:
         print_json(found)
     else:
-        rows = ((m["id"], m["state"], ", ".join(m["kinds"]) or None, (m["error"] or {}).get("message")) for m in found)
-        print_table(("MODEL", "STATE", "KINDS", "ERROR"), rows)
+        print_table(("MODEL", "STATE", "KINDS", "PATH", "ERROR"), map(_model_row, found))
 
 
 def status(url: Url = None, as_json: Json = False) -> None:
@@ -59,6 +58,11 @@ def _readiness_error(gateway: "Connection") -> InferqError | None:
     except InferqError as error:
         return error
     return None
+
+
+def _model_row(model: dict[str, Any]) -> list[object]:
+    error = (model["error"] or {}).get("message")
+    return [model["id"], model["state"], ", ".join(model["kinds"]) or None, model.get("path"), error]
 
 
 def _worker_row(worker: dict[str, Any]) -> list[object]:

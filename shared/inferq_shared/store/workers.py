@@ -24,6 +24,7 @@ class WorkerDetails(TypedDict, total=False):
     cpus: list[int] | None
     threads: int
     kinds: list[Kind]
+    path: str | None
     jobs: int
     memory_bytes: int
     vram_bytes: int

@@ -1,5 +1,10 @@
 """The compiled CPU kernels, and what is built on them."""
 
+import os
+import subprocess
+import sys
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -7,18 +12,25 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from inferq_shared.errors import InferqError
+from inferq_worker.engines import kernels
 from inferq_worker.engines.base import Feed
 from inferq_worker.engines.common.cells import Cells
-from inferq_worker.engines.hf.blocks import Blocks
+from inferq_worker.engines.common.spans import Mask, Span
+from inferq_worker.engines.hf.blocks import Blocks, Scoring
 from inferq_worker.engines.hf.fused import FusedLayer
 from inferq_worker.engines.hf.int8 import Int8Linear
-from inferq_worker.engines.hf.plan import Span, plan_attention
+from inferq_worker.engines.kernels import recurrence
 from inferq_worker.engines.kernels.attention import attend
-from subjects.hf import GQA, save_tiny
+from inferq_worker.engines.kernels.plan import plan_attention
+from inferq_worker.engines.kernels.products import PANEL, multiply
+from inferq_worker.engines.kernels.vectors import LANES
+from subjects import SUBJECTS
+from subjects.hf import EXPERTS, GQA, save_tiny
 from subjects.subject import load
 from workloads import SMALLEST_MODEL
 
 needs_vnni = pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs AVX-512 VNNI")
+NO_SINKS = np.empty(0, np.float32)
 # Each sequence: an earlier one, how much of it to share, then old and new tokens of its own.
 FAMILIES = st.lists(
     st.tuples(
@@ -36,19 +48,25 @@ def spans_of(family):
             cells.share(source % slot, slot, min(shared, pasts[source % slot]))
         cells.extend(slot, old + new)
         pasts.append(len(cells.of(slot)) - new)
-        spans.append(Span(cells.of(slot), row, new))
+        spans.append(Span(cells.of(slot), row, new, ((1, 4), (4, new - 1)) if new > 5 else ()))
         row += new
     return spans, row
 
 
-def plain_attention(query, memory, spans, window):
+def plain_attention(query, memory, spans, mask, scoring):
     size, outputs = query.shape[2], []
     for span in spans:
         own = memory[span.cells].double().repeat_interleave(query.shape[1] // memory.shape[1], 1)
         scores = torch.einsum("qhd,khd->hqk", query[span.row : span.row + span.length].double(), own[..., :size])
         distance = torch.arange(len(own))[-span.length :, None] - torch.arange(len(own))
-        scores.masked_fill_((distance < 0) | (distance >= (window or len(own))), -torch.inf)
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2), own[..., size:]))
+        future = distance < 0
+        for first, last in span.tiles if mask.two_way else ():
+            future[first:last, : len(own) - span.length + last] = False
+        scores = (scores / scoring.cap).tanh() * scoring.cap if scoring.cap else scores
+        scores.masked_fill_(future | (distance >= (mask.window or len(own))), -torch.inf)
+        if scoring.sinks is not None:
+            scores = torch.cat([scores, scoring.sinks[:, None, None].expand(-1, span.length, 1)], dim=2)
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(2)[..., : len(own)], own[..., size:]))
     return torch.cat(outputs).float()
 
 
@@ -57,18 +75,28 @@ def plain_attention(query, memory, spans, window):
     FAMILIES,
     st.sampled_from([(1, 1), (9, 3), (14, 2), (20, 1)]),
     st.sampled_from([(16, 16), (64, 64), (48, 32)]),
-    st.sampled_from([None, None, 5, 200]),
+    st.builds(Mask, st.sampled_from([None, None, 5, 200]), st.booleans()),
+    st.sampled_from([0.0, 0.0, 2.0, 50.0]),
+    st.booleans(),
 )
-def test_both_kinds_of_attention_equal_the_formula_and_read_no_other_cell(family, heads, sizes, window):
+def test_both_kinds_of_attention_equal_the_formula_and_read_no_other_cell(family, heads, sizes, mask, cap, sinks):
     torch.manual_seed(0)
     spans, rows = spans_of(family)
     query, memory = torch.randn(rows, heads[0], sizes[0]), torch.full((2500, heads[1], sum(sizes)), torch.nan)
     memory[: max(span.cells.max() for span in spans) + 1].normal_()
-    expected = plain_attention(query, memory, spans, window)
-    compiled = attend(query.numpy(), memory.numpy(), 1.0, plan_attention(spans, heads[0] // heads[1], window))
+    scoring = Scoring(1.0, cap, 5 * torch.randn(heads[0]) if sinks else None)
+    expected = plain_attention(query, memory, spans, mask, scoring)
+    compiled = attend(
+        query.numpy(),
+        memory.numpy(),
+        1.0,
+        cap,
+        scoring.sinks.numpy() if sinks else NO_SINKS,
+        plan_attention(spans, heads[0] // heads[1], mask),
+    )
     torch.testing.assert_close(torch.from_numpy(compiled), expected, atol=1e-4, rtol=0)
     torch.testing.assert_close(
-        Blocks(spans, query, heads[1], window).attend(query, memory, 1.0), expected, atol=1e-4, rtol=0
+        Blocks(spans, query, heads[1], mask).attend(query, memory, scoring), expected, atol=1e-4, rtol=0
     )
 
 
@@ -76,8 +104,71 @@ def test_a_sequence_that_is_not_finite_spoils_only_itself():
     spans, rows = spans_of([(0, 0, 40, 1), (0, 30, 5, 1), (0, 30, 5, 3), (0, 30, 5, 3)])
     query, memory = torch.randn(rows, 4, 16), torch.randn(100, 2, 32)
     memory[[spans[1].cells[31], spans[2].cells[31]], :, 0] = torch.nan
-    output = attend(query.numpy(), memory.numpy(), 1.0, plan_attention(spans, 2, None))
+    output = attend(query.numpy(), memory.numpy(), 1.0, 0.0, NO_SINKS, plan_attention(spans, 2, Mask()))
     assert np.isfinite(output).all(axis=(1, 2)).tolist() == [True, False, False, False, False, True, True, True]
+
+
+@given(st.lists(st.integers(0, 20), min_size=1, max_size=4), st.sampled_from([1, 7, 130]), st.integers(1, 3))
+def test_grouped_products_equal_the_formula(counts, inputs, panels):
+    torch.manual_seed(0)
+    rows, matrices = torch.randn(9, inputs), torch.randn(len(counts), panels, inputs, PANEL).half()
+    sources, bounds = torch.randint(9, (sum(counts),)), np.cumsum([0, *counts])
+    groups = zip(matrices.float(), pairwise(bounds), strict=True)
+    expected = torch.cat([torch.einsum("ri,pio->rpo", rows[sources[a:b]], m).flatten(1) for m, (a, b) in groups])
+    actual = multiply(rows.numpy(), sources.numpy(), bounds, matrices.view(torch.int16).numpy())
+    torch.testing.assert_close(torch.from_numpy(actual), expected, atol=1e-4, rtol=0)
+
+
+@given(st.lists(st.sampled_from([1, 2, 9]), min_size=1, max_size=3), st.booleans(), st.integers(1, 4))
+def test_recurrences_equal_the_formulas_and_touch_no_other_state(lengths, flag, taps):
+    torch.manual_seed(0)
+    rows, slots, bounds = sum(lengths), np.array([3, 0, 2][: len(lengths)]), np.cumsum([0, *lengths])
+    queries, keys = torch.randn(2, rows, 2, 6) / 3
+    values, (decays, rates) = torch.randn(rows, 4, 32), torch.rand(2, rows, 4)
+    weights, bias = torch.randn(taps, 128), torch.randn(128)
+    states, pasts = torch.randn(4, 4, 6, 32), torch.randn(4, taps - 1, 128)
+    in_columns, own_pasts = states.unflatten(3, (-1, LANES)).transpose(2, 3).contiguous(), pasts.clone()
+    given = (tensor.numpy() for tensor in (queries, keys, values, decays, rates))
+    scanned = recurrence.scan(*given, flag, in_columns.numpy(), slots, bounds)
+    given = (tensor.numpy() for tensor in (values.flatten(1), weights, bias))
+    convolved = recurrence.convolve(*given, flag, own_pasts.numpy(), slots, bounds)
+    for row, slot in enumerate(slots.repeat(lengths)):
+        query, key = (tensor[row].repeat_interleave(2, 0)[..., None] for tensor in (queries, keys))
+        states[slot] *= decays[row, :, None, None]
+        states[slot] += key * (rates[row, :, None] * (values[row] - flag * (key * states[slot]).sum(1)))[:, None]
+        np.testing.assert_allclose(scanned[row], (query * states[slot]).sum(1), atol=1e-4)
+        window = torch.cat([pasts[slot], values[row].view(1, -1)])
+        pasts[slot], total = window[1:], (window * weights).sum(0) + bias
+        np.testing.assert_allclose(convolved[row], torch.nn.functional.silu(total) if flag else total, atol=1e-4)
+    torch.testing.assert_close(in_columns.transpose(2, 3).flatten(3), states, atol=1e-4, rtol=0)
+    assert own_pasts.equal(pasts)
+
+
+@pytest.mark.parametrize("lanes", [width for width in (4, 8) if width < LANES])
+def test_the_formulas_hold_in_narrower_registers(lanes):
+    narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+f16c,+fma" + ",+avx,+avx2" * (lanes == 8)}
+    check = f"from inferq_worker.engines.kernels.vectors import LANES; assert LANES == {lanes}"
+    arguments = [__file__, "-q", "-k", "formula and not narrower or outliers"]
+    run = f"import pytest; raise SystemExit(pytest.main({arguments}))"
+    done = subprocess.run([sys.executable, "-c", f"{check}; {run}"], env=os.environ | narrow, capture_output=True)
+    assert done.returncode == 0, done.stdout.decode() + done.stderr.decode()
+
+
+@pytest.mark.parametrize("name", ["qwen3-next", "granite4-mamba2", "gpt-oss-sinks", "lfm2-hybrid"])
+def test_a_model_still_batches_when_no_kernel_compiles(monkeypatch, caplog, name):
+    monkeypatch.setitem(sys.modules, "inferq_worker.engines.kernels.attention", None)
+    monkeypatch.setitem(sys.modules, "inferq_worker.engines.kernels.products", None)
+    monkeypatch.setattr(kernels, "usable", kernels.cache(kernels.usable.__wrapped__))
+    subject, tokens = SUBJECTS[name](), list(range(100, 160))
+    assert (subject.engine.path, "kernels are not used" in caplog.text) == ("batched, with portable attention", True)
+    subject.engine.feed([Feed(0, 0, tokens[:30], 0), Feed(1, 0, tokens[:30], 0), Feed(2, 0, tokens[:1], 0)])
+    logits = subject.engine.feed([Feed(0, 30, tokens[30:31], 1), Feed(1, 30, tokens[30:], 1), Feed(2, 1, [101], 1)])
+    subject.assert_close(logits, [subject.reference_logits(tokens[:length]) for length in (31, 60, 2)])
+
+
+def test_the_engine_is_imported_without_the_compiler():
+    code = "import sys, inferq_worker.engines.hf.load; sys.exit('numba' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @pytest.mark.parametrize(
@@ -86,7 +177,8 @@ def test_a_sequence_that_is_not_finite_spoils_only_itself():
         ("qwen2", {}, True),
         ("qwen3", {}, True),
         ("granite", {"residual_multiplier": 0.9}, False),
-        ("llama", {"hidden_act": "gelu"}, False),
+        ("llama", {"hidden_act": "gelu"}, True),
+        ("qwen3_moe", EXPERTS, True),
         ("smollm3", {"no_rope_layers": [1, 0]}, False),
     ],
 )
@@ -132,6 +224,6 @@ def test_int8_stays_close_to_the_real_model():
 )
 def test_int8_is_refused_where_it_cannot_be_honoured(tmp_path, monkeypatch, vnni, options, cause):
     monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
-    save_tiny(tmp_path, "mamba")
+    save_tiny(tmp_path, "bloom")
     with pytest.raises(InferqError, match=cause):
         load(tmp_path, device="cpu", int8=True, **options)

@@ -45,6 +45,8 @@ Prepared = TypeVar("Prepared", bound=PreparedJob)
 class Runner(ABC, Generic[Prepared]):
     kinds: Sequence[Kind]
     device: str
+    # A few words for users on how jobs run, and why.
+    path: str | None = None
     # Called between steps, on the runner's thread.
     set_threads: Callable[[int], None] | None = None
     # Any thread may call it.

@@ -26,6 +26,8 @@ class Feed(NamedTuple):
     logits: int
     # What each negative token stands for. A feed holds a tile whole or not at all, and wants no logits of it.
     tiles: Mapping[int, Tile] = {}
+    # The sequence is longer than the engine's `short_context_tokens`, though this feed may end before that.
+    long: bool = False
 
 
 class Rows(NamedTuple):
@@ -49,7 +51,14 @@ class Rows(NamedTuple):
 
 
 class Engine(Protocol):
-    """Holds sequences in slots. One thread calls it."""
+    """Holds sequences in slots. One thread calls it.
+
+    It may also have:
+
+        shares                False if `share` never succeeds, so that no ended job's slot is kept.
+        short_context_tokens  A sequence that grows past this is computed again, and shares nothing with shorter ones.
+        path                  A few words for users on how jobs run, and why.
+    """
 
     # Slots are numbered from 0. Half of them run jobs, and the rest keep prefixes. At least 2.
     slots: int

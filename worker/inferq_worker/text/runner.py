@@ -22,6 +22,7 @@ class TextRunner(Runner[Answers]):
     def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: Collection[Network]) -> None:
         self.kinds = text_kinds(vision=model.vision is not None)
         self.device, self.set_threads, self.vram_bytes = model.device, model.set_threads, model.vram_bytes
+        self.path = getattr(model.engine, "path", "batched")
         self._planner = Planner(model, settings, allowed_networks)
         self._scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens, model.max_drafting_jobs)
         self._inbox: SimpleQueue[dict[Attempt, Answers]] = SimpleQueue()

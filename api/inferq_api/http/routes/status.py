@@ -94,5 +94,6 @@ def _model(catalog: Catalog, name: str) -> Json:
         "state": catalog.state(name),
         "resident": catalog.resident(name),
         "kinds": catalog.kinds(name),
+        "path": catalog.path(name),
         "error": error and error.to_json(),
     }

@@ -1,6 +1,6 @@
 """Faster matrix products on x86: weights held in 16 bits, arithmetic in 32."""
 
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -14,11 +14,17 @@ _FLOAT16_MAX = torch.finfo(torch.float16).max
 class HalfWeightLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
         super().__init__()
-        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), None if bias is None else bias.float())
+        self.bias = None if bias is None else bias.detach().float()
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), self.bias)
 
     def forward(self, rows: Tensor) -> Tensor:
         product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, self._packed)
         return product
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """For the few models that read a layer's matrix themselves."""
+        return self.unpack()[0]
 
     def unpack(self) -> tuple[Tensor, Tensor | None]:
         weight, bias = torch.ops.quantized.linear_unpack_fp16(self._packed)
@@ -30,6 +36,8 @@ class HalfEmbedding(nn.Module):
         super().__init__()
         # Not a parameter, which the model would widen. A copy lets go of the checkpoint's file.
         self.weight = weight.detach().clone()
+        # transformers reads a model's device and number type off a parameter, and some are left with no other.
+        self.empty = nn.Parameter(torch.empty(0), requires_grad=False)
 
     def forward(self, tokens: Tensor) -> Tensor:
         return self.weight[tokens].float()
@@ -37,7 +45,11 @@ class HalfEmbedding(nn.Module):
 
 def can_pack(weight: Tensor) -> bool:
     """Whether this processor has the kernel, and the weights are 16-bit numbers that it can hold."""
-    if "fbgemm" not in torch.backends.quantized.supported_engines:
+    return "fbgemm" in torch.backends.quantized.supported_engines and fits_float16(weight)
+
+
+def fits_float16(weight: Tensor) -> bool:
+    if not weight.is_floating_point() or weight.element_size() < 2:
         return False
     sixteen_bits = weight.element_size() == 2 or any(weight.equal(weight.to(d).float()) for d in _HALF_TYPES)
     return sixteen_bits and all(abs(float(end)) < _FLOAT16_MAX for end in weight.aminmax())

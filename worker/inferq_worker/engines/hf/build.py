@@ -1,103 +1,138 @@
 """Chooses the fastest engine that computes a model exactly, and sizes it."""
 
 import gc
-import io
 import logging
-from typing import Any
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from PIL import Image
 
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.base import Engine, Feed, Vocabulary
+from inferq_worker.engines import kernels
+from inferq_worker.engines.base import Engine, Vocabulary
 from inferq_worker.engines.common.sizing import fitted_context, kv_budget_bytes, wanted_context
 from inferq_worker.engines.common.torch_devices import free_vram_bytes
-from inferq_worker.engines.hf.attention import Unsupported
+from inferq_worker.engines.hf import attention, tower
 from inferq_worker.engines.hf.checkpoint import Checkpoint
-from inferq_worker.engines.hf.fused import fuse_layers
-from inferq_worker.engines.hf.int8 import quantize_linears
+from inferq_worker.engines.hf.longrope import rotate_by_sequence
+from inferq_worker.engines.hf.mixers import find_mixers, run_in_groups
 from inferq_worker.engines.hf.packed import PackedEngine
 from inferq_worker.engines.hf.plain import PlainEngine
+from inferq_worker.engines.hf.step import AttentionCall, Memory, Unsupported
+from inferq_worker.engines.hf.survey import Survey, set_text_attention
 from inferq_worker.engines.hf.vision import HfVision
 from inferq_worker.machine.placement import Share
-from inferq_worker.text.picture import Picture, Tile, flatten
 
 log = logging.getLogger(__name__)
 
-_PROBE_TOKENS = 12
+# The engine's own record of a token, which matters only for a model with no attention.
+_RECORD_BYTES = 64
+
+
+class _Sizes(NamedTuple):
+    slots: int
+    capacity: int
+    context_tokens: int
 
 
 def build_engine(
     checkpoint: Checkpoint, processor: Any, vocabulary: Vocabulary, settings: ModelSettings, share: Share
 ) -> tuple[Engine, HfVision | None]:
-    model = checkpoint.read(pack=checkpoint.packs)
-    vision = HfVision(model, processor) if processor else None
-    engine: Engine
-    if bytes_per_token := _check_packing(model, vision):
-        capacity, context_tokens = _sizes(model, settings, share, bytes_per_token)
-        fuse_layers(model, context_tokens)
-        engine = PackedEngine(model, vision, 2 * settings.slots, capacity, context_tokens)
+    model, vision, survey = _read(checkpoint, processor)
+    wanted = wanted_context(settings, getattr(model.config.get_text_config(), "max_position_embeddings", None))
+    sizes = partial(_sizes, model, settings, share, wanted)
+    try:
+        calls, probed = _pack(model, vision, survey, wanted)
+    except Exception as error:
+        reason = str(error) if isinstance(error, Unsupported) else describe(error)
         if settings.int8:
-            quantize_linears(model, engine, vocabulary)
-    elif settings.int8:
-        raise InferqError("int8 needs a model whose jobs can be batched, and the log says why this one's cannot.")
-    else:
-        del model, vision
-        gc.collect()
-        model = checkpoint.read(pack=False)
-        vision = HfVision(model, processor) if processor else None
-        config = model.config.get_text_config()
-        if getattr(config, "attn_logit_softcapping", None):
-            # The default implementation leaves the cap out.
-            model.set_attn_implementation("eager")
-        bytes_per_token = 2 * config.num_hidden_layers * config.hidden_size * model.dtype.itemsize
-        engine = PlainEngine(model, vision, 2 * settings.slots, *_sizes(model, settings, share, bytes_per_token))
+            raise InferqError(f"int8 needs a model whose jobs can be batched, and {reason}.") from None
+        log.warning("This model's jobs cannot be batched, and take turns instead: %s", reason)
+        for mixer in find_mixers(model):
+            vars(mixer).pop("forward", None)
+        set_text_attention(model, survey.implementation if survey.has_plain_scores else "eager")
+        trial = partial(PlainEngine, model, vision, 2, wanted, wanted)
+        takes_chunks = False
+        with suppress(Exception):
+            takes_chunks = survey.caches_only_keys_and_values and survey.agrees_with(trial(True), pictures=False)
+        plain = PlainEngine(model, vision, *sizes(*trial(takes_chunks=False).measure(4)), takes_chunks)
+        plain.path = f"takes turns, because {reason}"
+        return plain, vision
+    slots, capacity, context_tokens = sizes(probed.bytes_per_token, probed.bytes_per_slot)
+    if compiled := _compiles(model):
+        from inferq_worker.engines.hf.fused import fuse_layers
+
+        fuse_layers(model, calls, context_tokens)
+    engine = PackedEngine(model, vision, calls, Memory(capacity, slots), context_tokens, rewinds=not survey.states)
+    engine.path = f"batched, with {'compiled kernels' if compiled else 'portable attention'}"
+    if settings.int8:
+        if not compiled:
+            raise InferqError("int8 needs the compiled kernels, and the log says why they are not used.")
+        from inferq_worker.engines.hf.int8 import quantize_linears
+
+        quantize_linears(model, engine, vocabulary)
     return engine, vision
 
 
-def _check_packing(model: Any, vision: HfVision | None) -> int | None:
-    """The KV bytes that a token takes, or None if packing cannot compute this model."""
-    try:
-        return _probe(model, vision)
-    except Exception as error:
-        reason = error if isinstance(error, Unsupported) else describe(error)
-        log.warning("This model's jobs cannot be batched, and take turns instead: %s", reason)
-        return None
+def _read(checkpoint: Checkpoint, processor: Any) -> tuple[Any, HfVision | None, Survey]:
+    def read(pack: bool) -> tuple[Any, HfVision | None, Survey]:
+        model = checkpoint.read(pack=pack)
+        vision = HfVision(model, processor) if processor else None
+        return model, vision, Survey(model, vision)
+
+    if checkpoint.packs:
+        try:
+            return read(pack=True)
+        except (AttributeError, TypeError, RuntimeError) as error:
+            log.warning("This model does not run on 16-bit weights, so they take 32: %s", describe(error))
+        gc.collect()
+    return read(pack=False)
 
 
-@torch.inference_mode()
-def _probe(model: Any, vision: HfVision | None) -> int:
-    """Compare a packed, chunked pass with the model's own."""
-    first, second = np.random.default_rng(0).integers(10, 100, size=(2, _PROBE_TOKENS)).tolist()
-    inputs = [{"input_ids": torch.tensor([tokens], device=model.device)} for tokens in (first, second)]
-    tiles: dict[int, Tile] = {}
-    if vision:
-        png = io.BytesIO()
-        Image.radial_gradient("L").save(png, "PNG")
-        image_tokens, tiles = flatten(vision.layout(Picture(png.getvalue(), low_detail=True)))
-        second[5:5] = image_tokens
-        inputs[1] = vision.native_inputs(second, tiles)
-    expected = torch.cat([model(**given, use_cache=False).logits[:, -1] for given in inputs]).float().cpu()
-    engine = PackedEngine(model, vision, 2, len(first) + len(second), len(second))
-    engine.feed([Feed(0, 0, first[:-1], 0), Feed(1, 0, second[:5], 0)])
-    actual = engine.feed([Feed(0, len(first) - 1, first[-1:], 1), Feed(1, 5, second[5:], 1, tiles)])
-    error = (torch.from_numpy(actual) - expected).norm() / expected.norm()
-    if not engine.memory.layers or not error < (1e-4 if model.dtype == torch.float32 else 0.1):
-        raise Unsupported("packing changes its logits")
-    return engine.memory.bytes_per_token
+def _compiles(model: Any) -> bool:
+    return model.device.type == "cpu" and model.dtype == torch.float32 and kernels.usable("attention")
 
 
-def _sizes(model: Any, settings: ModelSettings, share: Share, bytes_per_token: int) -> tuple[int, int]:
-    """How many tokens the KV cache holds, and how many one job may have."""
-    config = model.config.get_text_config()
-    trained = getattr(config, "max_position_embeddings", None)
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Past this length such a model changes the rotation of every token in the pass, other jobs' too.
-        trained = rope.get("original_max_position_embeddings") or config.original_max_position_embeddings
-    context = wanted_context(settings, trained)
-    budget = kv_budget_bytes(settings, share, free_vram_bytes(model.device))
-    capacity = min(budget // bytes_per_token, 2 * settings.slots * context)
-    return capacity, fitted_context(settings, context, capacity)
+def _pack(model: Any, vision: HfVision | None, survey: Survey, wanted: int) -> tuple[list[AttentionCall], Memory]:
+    """Make the model take packed batches, or raise. Returns its attention calls, and the memory of a trial."""
+    calls = survey.attention_calls(wanted)
+    set_text_attention(model, attention.IMPLEMENTATION)
+    if vision and _compiles(model) and model.config.vision_config._attn_implementation == "sdpa":
+        model.set_attn_implementation({"vision_config": tower.IMPLEMENTATION})
+    rotate_by_sequence(model)
+
+    def trial() -> Memory:
+        memory = Memory(sum(map(len, survey.prompts)), 2)
+        agrees = survey.agrees_with(PackedEngine(model, vision, calls, memory, memory.capacity, not survey.states))
+        # A state that is left out may change the logits of so short a prompt too little to show.
+        if not agrees or len(memory.states) != survey.states:
+            raise Unsupported("packing changes its logits")
+        return memory
+
+    if survey.states:
+        mixers = find_mixers(model)
+        if _compiles(model):
+            try:
+                from inferq_worker.engines.hf.compiled_mixers import run_compiled
+
+                run_compiled(mixers)
+                return calls, trial()
+            except Exception as error:
+                log.info("This model's recurrent layers run without kernels: %s", describe(error))
+        run_in_groups(model, mixers)
+    return calls, trial()
+
+
+def _sizes(model: Any, settings: ModelSettings, share: Share, wanted: int, per_token: int, per_slot: int) -> _Sizes:
+    """Recurrent states may take all of the cache's memory that two whole contexts leave, and at least half."""
+    budget, per_token = kv_budget_bytes(settings, share, free_vram_bytes(model.device)), max(per_token, _RECORD_BYTES)
+    for_states = max(budget // 2, budget - 2 * wanted * per_token)
+    slots = 2 * min(settings.slots, max(1, for_states // max(1, 2 * per_slot)))
+    if slots < 2 * settings.slots:
+        log.info(
+            "The recurrent states' memory limits this model to %d jobs at once. kv_cache_mb raises it.", slots // 2
+        )
+    capacity = max(0, min((budget - slots * per_slot) // per_token, slots * wanted))
+    return _Sizes(slots, capacity, fitted_context(settings, wanted, capacity))

@@ -1,90 +1,142 @@
 """Runs all of a step's feeds through a stock model as one row of tokens."""
 
-import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from inferq_worker.engines.base import Feed, Logits, Rows
 from inferq_worker.engines.common.cells import Cells
-from inferq_worker.engines.hf import tower
-from inferq_worker.engines.hf.attention import IMPLEMENTATION, KvMemory, Step, Unsupported
-from inferq_worker.engines.hf.plan import Span
-from inferq_worker.engines.hf.vision import HfVision
+from inferq_worker.engines.common.history import History
+from inferq_worker.engines.common.spans import Span
+from inferq_worker.engines.hf.longrope import short_context_tokens
+from inferq_worker.engines.hf.step import AttentionCall, Memory, Step
+from inferq_worker.engines.hf.vision import HfVision, tile_ranges
+
+_RECOMPUTED_TOKENS = 512
+
+
+@dataclass
+class _Slot:
+    history: History = field(default_factory=History)
+    # How much of the history its cells and states hold. 0 also stands for states that a failure left half advanced.
+    computed: int = 0
+    long: bool = False
 
 
 class PackedEngine:
-    def __init__(self, model: Any, vision: HfVision | None, slots: int, capacity: int, context_tokens: int) -> None:
-        model.set_attn_implementation({"text_config": IMPLEMENTATION} if vision else IMPLEMENTATION)
-        if vision and model.device.type == "cpu" and model.config.vision_config._attn_implementation == "sdpa":
-            model.set_attn_implementation({"vision_config": tower.IMPLEMENTATION})
-        if vision and "token_type_ids" in inspect.signature(model.forward).parameters:
-            raise Unsupported("its image tokens attend to each other in both directions")
-        self._vision = vision
+    def __init__(
+        self,
+        model: Any,
+        vision: HfVision | None,
+        calls: Sequence[AttentionCall],
+        memory: Memory,
+        context_tokens: int,
+        rewinds: bool,
+    ) -> None:
         self._model = model
+        self._vision = vision
+        self._calls = calls
         self._device = model.device
-        self._windows = layer_windows(model.config.get_text_config())
-        self._cells = Cells(capacity)
-        self.memory = KvMemory(capacity)
-        self.slots = slots
-        self.rewinds = True
+        self._cells = Cells(memory.capacity)
+        self._slots = [_Slot() for _ in range(memory.slots)]
+        self.memory = memory
+        self.path = ""
+        self.slots = memory.slots
+        self.rewinds = rewinds
         self.context_tokens = context_tokens
+        self.short_context_tokens = short_context_tokens(model)
 
     @property
     def free_tokens(self) -> int:
         return self._cells.free_count
 
+    @torch.inference_mode()
     def feed(self, feeds: Sequence[Feed]) -> Logits:
+        for feed in feeds:
+            self._go_back(feed)
         try:
             return self._forward(feeds)
         except Exception:
             for feed in feeds:
-                self._cells.truncate(feed.slot, feed.position)
+                self._truncate(feed.slot, feed.position)
             raise
 
+    @torch.inference_mode()
     def share(self, source: int, target: int, length: int) -> int:
+        slot = self._slots[source]
+        if length > slot.computed or (length < slot.computed and not self.rewinds):
+            return 0
         self._cells.share(source, target, length)
+        for state in self.memory.states:
+            state[target] = state[source]
+        self._slots[target] = _Slot(slot.history.prefix(length), length, slot.long)
         return length
 
     def free(self, slot: int) -> None:
-        self._cells.truncate(slot, 0)
+        self._truncate(slot, 0)
 
-    @torch.inference_mode()
+    def _truncate(self, index: int, length: int) -> None:
+        slot = self._slots[index]
+        self._cells.truncate(index, length)
+        if length < len(slot.history.tokens):
+            slot.history = slot.history.prefix(length)
+        if length < slot.computed:
+            slot.computed = length if self.rewinds else 0
+
+    def _go_back(self, feed: Feed) -> None:
+        """Leave the slot at the feed's position. The scheduler sees to it that only a failure makes this compute."""
+        slot = self._slots[feed.slot]
+        self._truncate(feed.slot, feed.position)
+        if (long := feed.long or feed.position + len(feed.tokens) > self.short_context_tokens) != slot.long:
+            self._cells.truncate(feed.slot, 0)
+            slot.computed, slot.long = 0, long
+        while (start := slot.computed) < feed.position:
+            end = min(start + _RECOMPUTED_TOKENS, feed.position)
+            while slot.history.splits_tile(end):
+                end += 1
+            self._forward([Feed(feed.slot, start, slot.history.tokens[start:end], 0, slot.history.tiles)])
+
     def _forward(self, feeds: Sequence[Feed]) -> Logits:
+        tokens, positions, _, wanted = Rows.of(feeds)
         spans, row = [], 0
         for feed in feeds:
-            self._cells.truncate(feed.slot, feed.position)
-            self._cells.extend(feed.slot, len(feed.tokens))
-            spans.append(Span(self._cells.of(feed.slot), row, len(feed.tokens)))
+            end = feed.position + len(feed.tokens)
+            # What is computed again keeps its cells, so that it needs no more room.
+            self._cells.extend(feed.slot, max(0, end - len(self._cells.of(feed.slot))))
+            tiles = tile_ranges(feed.tokens, feed.tiles)
+            spans.append(Span(self._cells.of(feed.slot)[:end], row, len(feed.tokens), tiles))
             row += len(feed.tokens)
-        tokens, positions, _, wanted = Rows.of(feeds)
-        if self._vision and min(tokens) < 0:
-            inputs = {
-                "inputs_embeds": self._vision.embed(
-                    tokens, {t: tile for feed in feeds for t, tile in feed.tiles.items()}
-                )
-            }
-        else:
-            inputs = {"input_ids": torch.tensor([tokens], device=self._device)}
+            self._record(feed, tiles)
         kept = torch.tensor(wanted or [0], device=self._device)
-        output = self._model(
-            **inputs,
-            position_ids=torch.tensor([positions], device=self._device),
-            logits_to_keep=kept,
-            use_cache=False,
-            packed_step=Step(self.memory, spans, kept, self._windows),
-        )
+        step = Step(self.memory, self._calls, spans, [feed.slot for feed in feeds], kept)
+        step.long = [self._slots[feed.slot].long for feed in feeds]
+        inputs = {
+            name: torch.tensor([values], device=self._device)
+            for name, values in (("input_ids", tokens), ("position_ids", positions))
+        }
+        histories = [self._slots[feed.slot].history for feed in feeds]
+        with self._vision.pictures(inputs, feeds, spans, histories) if self._vision else nullcontext(inputs) as inputs:
+            for feed in () if self.rewinds else feeds:
+                self._slots[feed.slot].computed = 0
+                for state in () if feed.position else self.memory.states:
+                    state[feed.slot] = 0
+            with step.run():
+                output = self._model(**inputs, logits_to_keep=kept, use_cache=False)
+        for feed in feeds:
+            self._slots[feed.slot].computed = feed.position + len(feed.tokens)
         logits: Logits = output.logits[0, : len(wanted)].float().cpu().numpy()
         return logits
 
-
-def layer_windows(config: Any) -> list[int | None]:
-    """Each layer's sliding window, as the model's own masks would have it."""
-    if "mrope_section" in (getattr(config, "rope_parameters", None) or {}):
-        raise Unsupported("it places images in three dimensions")
-    window = getattr(config, "sliding_window", None) or None
-    kinds = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise Unsupported(f"it has {', '.join(sorted(others))} layers")
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+    def _record(self, feed: Feed, tiles: Sequence[tuple[int, int]]) -> None:
+        history, done = self._slots[feed.slot].history, 0
+        if feed.position < len(history.tokens):
+            return
+        for first, last in tiles:
+            assert self._vision
+            history.tokens += feed.tokens[done:first]
+            tile, done = feed.tiles[feed.tokens[first]], last
+            history.add_tile(tile, history.position(len(history.tokens)) + self._vision.encoded(tile).positions)
+        history.tokens += feed.tokens[done:]

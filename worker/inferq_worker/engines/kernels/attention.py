@@ -20,6 +20,7 @@ from inferq_worker.engines.kernels.vectors import (
     scratch,
     spread,
     store,
+    tanh,
     total,
 )
 
@@ -28,11 +29,12 @@ _SUMS = 8
 _BLOCK_KEYS = 32
 ONE_ROW_KEYS = 128
 _PREFETCHED_CELLS = 4
-_MAX_WIDTH = 512
+_MAX_WIDTH = 1024
 # From one cell of a block to the next. A constant takes no register, and the odd line spreads cells over the cache.
 _STRIDE = _MAX_WIDTH + 16
 _START, _END, _MAXIMUM, _DENOMINATOR, _SOFTMAX_SIZE = range(0, 5 * LANES, LANES)
 _LOWEST = -1e30
+_LOG2_E = np.log2(np.e)
 
 
 class AttentionPlan(NamedTuple):
@@ -58,17 +60,20 @@ def fits(size: int, width: int) -> bool:
 
 
 @kernel
-def attend(queries: Floats, memory: Floats, scale: float, plan: AttentionPlan) -> Floats:
-    """Takes [rows, heads, size] and [cells, key heads, a key and then a value]. Returns [rows, heads, value size]."""
+def attend(queries: Floats, memory: Floats, scale: float, cap: float, sinks: Floats, plan: AttentionPlan) -> Floats:
+    """Takes [rows, heads, size] and [cells, key heads, a key and then a value]. Returns [rows, heads, value size].
+
+    `cap` is the scores' soft cap, or 0. `sinks` is empty, or has for each head a score that only joins the denominator.
+    """
     rows, heads, size = queries.shape
     value_size = memory.shape[2] - size
     # Each partial's online-softmax state: weighted values, then at the end the denominator and the running maximum.
     sums = np.empty((len(plan.rows), heads, value_size + LANES), np.float32)
-    arguments = queries, memory, np.float32(scale * np.log2(np.e)), plan, sums
+    arguments = queries, memory, np.float32(scale * _LOG2_E), np.float32(cap * _LOG2_E), plan, sums
     _attend_tiles(len(plan.tasks) * memory.shape[1], arguments)
     _attend_one_row(len(plan.one_row), arguments)
     output = np.empty((rows, heads, value_size), np.float32)
-    _merge(tasks_for(rows), (sums, plan.by_row, plan.row_starts, output))
+    _merge(tasks_for(rows), (sums, sinks, plan.by_row, plan.row_starts, output))
     return output
 
 
@@ -89,6 +94,12 @@ def _add_products(out: Floats, keep: Any, block: Floats, down: int, across: int,
             h = h + vector * spread(block, place + 7 * down)
         for row, new in enumerate((a, b, c, d, e, f, g, h), i):
             store(out, row * LANES, new if keep is None else new + keep * load(out, row * LANES))
+
+
+@inner
+def _soft_cap(scores: Floats, cap: float) -> None:
+    for i in range(0, len(scores), LANES):
+        store(scores, i, tanh(load(scores, i) / full(cap)) * full(cap))
 
 
 @inner
@@ -128,7 +139,9 @@ def _padded(count: int) -> int:
 
 
 @parallel
-def _attend_tiles(index: int, queries: Floats, memory: Floats, scale: float, plan: AttentionPlan, sums: Floats) -> None:
+def _attend_tiles(
+    index: int, queries: Floats, memory: Floats, scale: float, cap: float, plan: AttentionPlan, sums: Floats
+) -> None:
     _, key_heads, width = memory.shape
     size, group, key_head = queries.shape[2], queries.shape[1] // key_heads, index % key_heads
     first, last = plan.tasks[index // key_heads, 0], plan.tasks[index // key_heads, 1]
@@ -154,6 +167,8 @@ def _attend_tiles(index: int, queries: Floats, memory: Floats, scale: float, pla
             count = min(_BLOCK_KEYS, plan.ends[first + (min(lanes, (tile + 1) * LANES) - 1) // group] - start)
             if count > 0:
                 _add_products(scores[: _padded(count) * LANES], None, block, _STRIDE, 1, state[tile], size)
+                if cap:
+                    _soft_cap(scores[: count * LANES], cap)
                 keep = _update_softmax(scores, count, start - begin, state[tile, softmax:])
                 _add_products(state[tile, outputs:softmax], keep, block[size:], 1, _STRIDE, scores, count)
     for lane in range(lanes):
@@ -167,7 +182,7 @@ def _attend_tiles(index: int, queries: Floats, memory: Floats, scale: float, pla
 
 @parallel
 def _attend_one_row(
-    index: int, queries: Floats, memory: Floats, scale: float, plan: AttentionPlan, sums: Floats
+    index: int, queries: Floats, memory: Floats, scale: float, cap: float, plan: AttentionPlan, sums: Floats
 ) -> None:
     """One row's queries would leave most lanes empty, so here the lanes run along a head."""
     partial = plan.one_row[index]
@@ -191,6 +206,9 @@ def _attend_one_row(
     result.fill(0)
     for head in range(heads):
         line = scores[head]
+        if cap:
+            _soft_cap(line, cap)
+            line[len(cells) :].fill(-np.inf)
         best = result[head, -1] = highest(line)
         for key in range(0, len(cells), LANES):
             weights = exp2(load(line, key) - full(best))
@@ -208,14 +226,15 @@ def _attend_one_row(
 
 
 @parallel
-def _merge(index: int, sums: Floats, by_row: Indices, row_starts: Indices, output: Floats) -> None:
+def _merge(index: int, sums: Floats, sinks: Floats, by_row: Indices, row_starts: Indices, output: Floats) -> None:
     rows, heads, size = output.shape
     for row in rows_of(index, rows):
         first, last = row_starts[row], row_starts[row + 1]
         for head in range(heads):
-            best, weights = np.float32(_LOWEST), np.float32(0)
+            best = sink = np.float32(sinks[head] * _LOG2_E if len(sinks) else _LOWEST)
             for partial in range(first, last):
                 best = max(best, sums[by_row[partial], head, -1])
+            weights = np.exp2(sink - best) if len(sinks) else np.float32(0)
             for partial in range(first, last):
                 weights += np.exp2(sums[by_row[partial], head, -1] - best) * sums[by_row[partial], head, -2]
             for i in range(size):

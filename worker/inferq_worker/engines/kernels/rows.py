@@ -4,7 +4,7 @@ import numpy as np
 
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.kernels.compiler import inner, kernel, parallel
-from inferq_worker.engines.kernels.vectors import LANES, Floats, exp2, full, larger, load, store
+from inferq_worker.engines.kernels.vectors import LANES, Floats, load, silu, store
 
 _TASK_ROWS = 8
 
@@ -56,7 +56,7 @@ def _gate(task: int, rows: Floats, out: Floats) -> None:
     for row in rows_of(task, len(rows)):
         for i in range(0, width, LANES):
             x, up = load(rows, 2 * row * width + i), load(rows, (2 * row + 1) * width + i)
-            store(out, row * width + i, up * x / (full(1) + exp2(larger(x, full(-60)) * full(-np.log2(np.e)))))
+            store(out, row * width + i, up * silu(x))
 
 
 @kernel

@@ -14,9 +14,9 @@ from inferq_worker.engines.kernels.compiler import call, inner, primitive
 
 Floats = NDArray[np.float32]
 
-_FEATURES = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
-LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+FEATURES = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
+LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
+FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 
 
@@ -25,7 +25,7 @@ class _VectorType(types.Type):  # type: ignore[misc]
 
 
 _VECTOR = _VectorType("vector")
-register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _FLOATS))
+register_model(_VectorType)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
 
 
 def _define(operation: Any, emit: Callable[..., Any]) -> None:
@@ -39,21 +39,21 @@ _define(operator.mul, lambda builder, a, b: builder.fmul(a, b, flags=["contract"
 _define(operator.truediv, lambda builder, a, b: builder.fdiv(a, b))
 
 
-def _address(context: Any, builder: Any, signature: Any, values: Any, pointee: Any) -> Any:
+def address(context: Any, builder: Any, signature: Any, values: Any, pointee: Any) -> Any:
     """Arrays are contiguous, and places in them are counted as if they were flat."""
     array = context.make_array(signature.args[0])(context, builder, values[0])
     return builder.bitcast(builder.gep(array.data, [values[1]], inbounds=True), pointee.as_pointer())
 
 
-def _broadcast(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(_FLOATS(None), number, ir.IntType(32)(0))
+def broadcast(builder: Any, number: Any) -> Any:
+    first = builder.insert_element(FLOATS(None), number, ir.IntType(32)(0))
     return builder.shuffle_vector(first, first, _INTEGERS(None))
 
 
 @primitive
 def load(_: Any, array: Any, place: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(_address(context, builder, signature, values, _FLOATS), align=4)
+        return builder.load(address(context, builder, signature, values, FLOATS), align=4)
 
     return _VECTOR(array, types.intp), emit
 
@@ -61,7 +61,7 @@ def load(_: Any, array: Any, place: Any) -> Any:
 @primitive
 def store(_: Any, array: Any, place: Any, vector: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], _address(context, builder, signature, values, _FLOATS), align=4)
+        builder.store(values[2], address(context, builder, signature, values, FLOATS), align=4)
 
     return types.none(array, types.intp, vector), emit
 
@@ -71,7 +71,7 @@ def spread(_: Any, array: Any, place: Any) -> Any:
     """One number of an array, in every lane."""
 
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return _broadcast(builder, builder.load(_address(context, builder, signature, values, ir.FloatType())))
+        return broadcast(builder, builder.load(address(context, builder, signature, values, ir.FloatType())))
 
     return _VECTOR(array, types.intp), emit
 
@@ -79,9 +79,9 @@ def spread(_: Any, array: Any, place: Any) -> Any:
 @primitive
 def prefetch(_: Any, array: Any, place: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        address = _address(context, builder, signature, values, ir.IntType(8))
+        place = address(context, builder, signature, values, ir.IntType(8))
         read, second_level, data = (ir.IntType(32)(number) for number in (0, 2, 1))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), address, read, second_level, data)
+        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, read, second_level, data)
 
     return types.none(array, types.intp), emit
 
@@ -94,7 +94,7 @@ def hadamard(_: Any, vector: Any) -> Any:
         lanes = values[0]
         for bit in (1 << power for power in range(LANES.bit_length() - 1)):
             partners = builder.shuffle_vector(lanes, lanes, _INTEGERS([lane ^ bit for lane in range(LANES)]))
-            signs = _FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
+            signs = FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
             lanes = builder.fadd(builder.fmul(lanes, signs), partners)
         return lanes
 
@@ -103,7 +103,7 @@ def hadamard(_: Any, vector: Any) -> Any:
 
 @primitive
 def full(_: Any, number: Any) -> Any:
-    return _VECTOR(types.float32), lambda _, builder, __, values: _broadcast(builder, values[0])
+    return _VECTOR(types.float32), lambda _, builder, __, values: broadcast(builder, values[0])
 
 
 @primitive
@@ -152,7 +152,7 @@ def _as_exponent(_: Any, vector: Any) -> Any:
     """Move each lane's lowest bits to where a float has its exponent."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return builder.bitcast(builder.shl(builder.bitcast(values[0], _INTEGERS), _INTEGERS([23] * LANES)), _FLOATS)
+        return builder.bitcast(builder.shl(builder.bitcast(values[0], _INTEGERS), _INTEGERS([23] * LANES)), FLOATS)
 
     return _VECTOR(vector), emit
 
@@ -188,3 +188,17 @@ def highest(numbers: Floats) -> float:
         best = larger(best, load(numbers, i))
     top: float = highest_lane(best)
     return top
+
+
+@inner
+def silu(x: Any) -> Any:
+    return x / (full(1) + exp2(larger(x, full(-60)) * full(-np.log2(np.e))))
+
+
+@inner
+def tanh(x: Any) -> Any:
+    """Near zero the exponential form would cancel, so the series stands in."""
+    square = x * x
+    series = x + x * square * (full(-1 / 3) + square * (full(2 / 15) + square * full(-17 / 315)))
+    exponential = full(2) / (full(1) + exp2(larger(x, full(-20)) * full(-2 * np.log2(np.e)))) - full(1)
+    return if_less(square, full(0.04), series, exponential)

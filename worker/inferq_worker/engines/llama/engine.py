@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from inferq_worker.engines.base import Feed, Logits
 from inferq_worker.engines.common.cells import Cells
+from inferq_worker.engines.common.history import History
 from inferq_worker.engines.llama.context import Context
-from inferq_worker.engines.llama.history import History
 from inferq_worker.engines.llama.sizes import Sizes
 from inferq_worker.engines.llama.vision import Projector
 

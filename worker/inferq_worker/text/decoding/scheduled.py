@@ -27,11 +27,18 @@ class Scheduled(ABC):
         self.arrival = 0
         self.slot = -1
         self.computed = 0
+        # It is past the engine's `short_context_tokens`.
+        self.long = False
         # Lengths at which to keep a copy of the slot, on an engine that cannot rewind to them.
         self.snapshots: set[int] = set()
         self.cached_tokens = 0
         self.started_at: float | None = None
         self.drafter: Drafter | None = None
+
+    @property
+    def scope(self) -> tuple[str, bool]:
+        """Only sequences of one scope share prefixes. cached_tokens would tell one owner what another has asked."""
+        return self.owner, self.long
 
     @property
     def order(self) -> tuple[int, int]:

@@ -42,6 +42,7 @@ class Scheduler:
         self._max_running = engine.slots // 2
         self._step_tokens = step_tokens
         self._slots = Slots(engine)
+        self._short_context_tokens: float = getattr(engine, "short_context_tokens", math.inf)
         # A wrong draft has to be taken back.
         self._draft_tokens = draft_tokens if engine.rewinds else 0
         self._max_drafting_jobs = max_drafting_jobs
@@ -59,6 +60,7 @@ class Scheduler:
 
     def add(self, sequence: Scheduled) -> None:
         sequence.arrival = sequence.arrival or next(self._arrivals)
+        sequence.long = len(sequence.tokens) > self._short_context_tokens
         if self._draft_tokens and sequence.max_length > len(sequence.tokens) + 1:
             sequence.drafter = Drafter(sequence.tokens, self._acceptance[sequence.owner, sequence.greedy])
         self._waiting.add(sequence.flow, sequence)
@@ -85,6 +87,9 @@ class Scheduler:
         for sequence in changed:
             if sequence.stopped:
                 self._release(sequence)
+            elif not sequence.long and len(sequence.tokens) > self._short_context_tokens:
+                sequence.long = True
+                self._pause(sequence)
         return changed
 
     def _admit(self) -> None:
@@ -121,7 +126,7 @@ class Scheduler:
         coming = []
         longest = 0
         # The last token is always computed, for its logits.
-        for slot, length in self._slots.matches(sequence.owner, sequence.tokens[:-1], lambda: best.length):  # noqa: B023
+        for slot, length in self._slots.matches(sequence.scope, sequence.tokens[:-1], lambda: best.length):  # noqa: B023
             holder = self._running.get(slot)
             computed = holder.computed if holder else self._slots.length(slot)
             longest = max(longest, length)
@@ -149,7 +154,7 @@ class Scheduler:
         return True
 
     def _start(self, sequence: Scheduled, prefix: Prefix) -> None:
-        sequence.slot = self._slots.take(sequence.owner, sequence.tokens, keep=prefix.slot)
+        sequence.slot = self._slots.take(sequence.scope, sequence.tokens, keep=prefix.slot)
         sequence.started_at = sequence.started_at or awake_time()
         self._running[sequence.slot] = sequence
         self._flows[sequence.flow] += 1
@@ -189,11 +194,14 @@ class Scheduler:
                 tokens = sequence.tokens[sequence.computed : sequence.computed + count]
                 draft = self._draft(sequence) if count == unread else []
                 logits = int(count == unread) + len(draft)
-                feeds.append(Feed(sequence.slot, sequence.computed, tokens + draft, logits, sequence.tiles))
+                feeds.append(
+                    Feed(sequence.slot, sequence.computed, tokens + draft, logits, sequence.tiles, sequence.long)
+                )
         return feeds
 
     def _draft(self, sequence: Scheduled) -> list[int]:
-        room = min(self._draft_tokens, sequence.max_length - len(sequence.tokens) - 1)
+        longest = int(min(sequence.max_length - 1, math.inf if sequence.long else self._short_context_tokens))
+        room = min(self._draft_tokens, longest - len(sequence.tokens))
         return (
             sequence.drafter.draft(room) if sequence.drafter and len(self._running) <= self._max_drafting_jobs else []
         )

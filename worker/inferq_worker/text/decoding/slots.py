@@ -1,6 +1,6 @@
 """What each of the engine's slots holds. A slot whose job has ended stays as a cached prefix until room is needed."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
@@ -16,40 +16,42 @@ def _packed(tokens: list[int]) -> bytes:
 class Slots:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self.shares: bool = getattr(engine, "shares", True)
         self._empty = list(reversed(range(engine.slots)))
         # What a slot holds or, while its prompt is being read, is going to hold.
         self._tokens: dict[int, bytes] = {}
-        # Owners share no prefix: cached_tokens would tell one what another has asked.
-        self._owners: dict[int, str] = {}
+        self._scopes: dict[int, Hashable] = {}
         # Slots with no job, least recently used first.
         self._cached: dict[int, None] = {}
 
-    def matches(self, owner: str, tokens: list[int], longer_than: Callable[[], int]) -> Iterator[tuple[int, int]]:
-        """The owner's slots, in the order taken, with the length of their common prefix with `tokens`.
+    def matches(self, scope: Hashable, tokens: list[int], longer_than: Callable[[], int]) -> Iterator[tuple[int, int]]:
+        """The scope's slots, in the order taken, with the length of their common prefix with `tokens`.
 
         `longer_than` is asked again after each, so that most slots are ruled out by one comparison.
         """
+        if not self.shares:
+            return
         wanted, floor = _packed(tokens), longer_than()
         start = wanted[: (floor + 1) * _TOKEN_BYTES]
         for slot, held in self._tokens.items():
-            if floor < len(tokens) and held.startswith(start) and self._owners[slot] == owner:
+            if floor < len(tokens) and held.startswith(start) and self._scopes[slot] == scope:
                 length = min(len(held), len(wanted)) // _TOKEN_BYTES
                 same = np.frombuffer(held, np.int64, length) == np.frombuffer(wanted, np.int64, length)
                 yield slot, length if same.all() else int(same.argmin())
                 floor = longer_than()
                 start = wanted[: (floor + 1) * _TOKEN_BYTES]
 
-    def take(self, owner: str, tokens: list[int], keep: int | None) -> int:
+    def take(self, scope: Hashable, tokens: list[int], keep: int | None) -> int:
         if not self._empty:
             self.evict(keep)
         slot = self._empty.pop()
-        self._owners[slot] = owner
+        self._scopes[slot] = scope
         self._tokens[slot] = _packed(tokens)
         return slot
 
     def cache(self, slot: int, tokens: list[int]) -> None:
         """Give a slot up, keeping the tokens that it has computed."""
-        if tokens:
+        if tokens and self.shares:
             self._tokens[slot] = _packed(tokens)
             self._cached[slot] = None
         else:
@@ -60,7 +62,7 @@ class Slots:
 
     def snapshot(self, slot: int, tokens: list[int]) -> None:
         """Cache a copy of a slot that holds exactly these tokens."""
-        copy = self.take(self._owners[slot], tokens, keep=None)
+        copy = self.take(self._scopes[slot], tokens, keep=None)
         self.cache(copy, tokens[: self._engine.share(slot, copy, len(tokens))])
 
     def touch(self, slot: int) -> None:

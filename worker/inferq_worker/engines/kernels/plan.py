@@ -5,44 +5,27 @@ cells in parts of their own.
 """
 
 from collections import defaultdict
-from typing import NamedTuple
 
 import numpy as np
 
 from inferq_worker.engines.common.cells import Indices
+from inferq_worker.engines.common.spans import Mask, Part, Span, own_parts
 from inferq_worker.engines.kernels.attention import ONE_ROW_KEYS, AttentionPlan
 from inferq_worker.engines.kernels.vectors import LANES
 
 # A shorter stretch of shared cells costs more to merge than it saves.
 _WORTH_SHARING_KEYS = 16
-# A long chunk is cut up, so that its early queries do not score, and then mask, its late keys.
-_MAX_CAUSAL_QUERIES = 128
 # Registers of queries that one thread takes past the same keys.
 _TASK_TILES = 6
 
 
-class Span(NamedTuple):
-    """One feed: its slot's cells, whose last `length` belong to the step's rows from `row` on."""
-
-    cells: Indices
-    row: int
-    length: int
-
-
-class Part(NamedTuple):
-    rows: Indices
-    cells: Indices
-    # Each row sees this many of the first cells.
-    limits: Indices
-
-
-def plan_attention(spans: list[Span], group: int, window: int | None) -> AttentionPlan:
+def plan_attention(spans: list[Span], group: int, mask: Mask) -> AttentionPlan:
     """`group` query heads share a key head."""
-    shared, rests = _split_off_shared(spans) if not window and len(spans) > 1 else ([], spans)
-    return plan_parts(shared + own_parts(rests, window), group, window)
+    shared, rests = _split_off_shared(spans) if not mask.window and len(spans) > 1 else ([], spans)
+    return plan_parts(shared + own_parts(rests, mask), group)
 
 
-def plan_parts(every: list[Part], group: int, window: int | None) -> AttentionPlan:
+def plan_parts(every: list[Part], group: int) -> AttentionPlan:
     # The largest first, so that the threads end together.
     parts = sorted((part for part in every if len(part.rows) > 1), key=lambda part: -len(part.rows) * len(part.cells))
     step, tasks, tasked = LANES * -(-_TASK_TILES // group), [], 0
@@ -50,14 +33,14 @@ def plan_parts(every: list[Part], group: int, window: int | None) -> AttentionPl
         start, tasked = tasked, tasked + len(part.rows)
         tasks += [(first, min(first + step, tasked)) for first in range(start, tasked, step)]
     parts += [piece for part in every if len(part.rows) == 1 for piece in _pieces(part)]
-    rows, cells, limits = map(np.concatenate, zip(*parts, strict=True))
+    rows, cells, starts, ends = map(np.concatenate, zip(*parts, strict=True))
     counts, lengths = np.array([(len(part.rows), len(part.cells)) for part in parts]).T
     offsets = (lengths.cumsum() - lengths).repeat(counts)
     return AttentionPlan(
         cells,
         rows,
-        starts=offsets + np.maximum(limits - window, 0) if window else offsets,
-        ends=offsets + limits,
+        starts=offsets + starts,
+        ends=offsets + ends,
         tasks=np.array(tasks, np.int64).reshape(-1, 2),
         one_row=np.arange(tasked, len(rows)),
         by_row=rows.argsort(kind="stable"),
@@ -66,8 +49,10 @@ def plan_parts(every: list[Part], group: int, window: int | None) -> AttentionPl
 
 
 def _pieces(part: Part) -> list[Part]:
+    if len(part.cells) <= ONE_ROW_KEYS:
+        return [part]
     pieces = (part.cells[start : start + ONE_ROW_KEYS] for start in range(0, len(part.cells), ONE_ROW_KEYS))
-    return [Part(part.rows, cells, np.array([len(cells)])) for cells in pieces]
+    return [Part.unmasked(part.rows, cells) for cells in pieces]
 
 
 def _split_off_shared(spans: list[Span]) -> tuple[list[Part], list[Span]]:
@@ -88,19 +73,5 @@ def _split_off_shared(spans: list[Span]) -> tuple[list[Part], list[Span]]:
                 rows[last] += range(span.row, span.row + span.length)
                 start = end
         rests.append(span._replace(cells=span.cells[start:]))
-    parts = [
-        Part(np.array(rows[last]), cells, np.full(len(rows[last]), len(cells))) for last, cells in stretches.items()
-    ]
+    parts = [Part.unmasked(np.array(rows[last]), cells) for last, cells in stretches.items()]
     return parts, rests
-
-
-def own_parts(spans: list[Span], window: int | None) -> list[Part]:
-    parts = []
-    for span in spans:
-        past = len(span.cells) - span.length
-        for start in range(0, span.length, _MAX_CAUSAL_QUERIES):
-            end = min(start + _MAX_CAUSAL_QUERIES, span.length)
-            first = max(0, past + start + 1 - window) if window else 0
-            rows, limits = (np.arange(base + start, base + end) for base in (span.row, past + 1 - first))
-            parts.append(Part(rows, span.cells[first : past + end], limits))
-    return parts

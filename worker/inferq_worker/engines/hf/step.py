@@ -1,0 +1,134 @@
+"""One forward pass over a packed batch, and the memory that lasts between passes.
+
+A stock model needs no cache and no padding: its attention and its stateful layers find the running step here.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from inferq_worker.engines import kernels
+from inferq_worker.engines.common.cells import Indices
+from inferq_worker.engines.common.spans import Mask, Span
+from inferq_worker.engines.hf.blocks import Blocks, Scoring
+
+running: ContextVar["Step"] = ContextVar("step")
+_NO_SINKS = np.empty(0, np.float32)
+
+
+class Unsupported(Exception):
+    """The model needs something that a packed batch does not do."""
+
+
+class AttentionCall(NamedTuple):
+    """One of a forward pass's calls to the attention function."""
+
+    mask: Mask
+    # The call whose keys and values it reads: its own number, or an earlier one.
+    source: int
+
+
+class Memory:
+    """It takes its shapes from the first pass. Pages that are never written are never taken from the system."""
+
+    def __init__(self, capacity: int, slots: int) -> None:
+        self.capacity, self.slots = capacity, slots
+        # By the attention call that writes it: [cells, key heads, a key and then a value].
+        self.layers: dict[int, Tensor] = {}
+        # In the order of their use: [slots, ...].
+        self.states: list[Tensor] = []
+
+    @property
+    def bytes_per_token(self) -> int:
+        return sum(layer[0].nbytes for layer in self.layers.values())
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return sum(state[0].nbytes for state in self.states)
+
+
+class Step:
+    def __init__(
+        self, memory: Memory, calls: Sequence[AttentionCall], spans: list[Span], slots: list[int], wanted: Tensor
+    ) -> None:
+        self.spans = spans
+        self.slots = np.array(slots)
+        self.new_cells = torch.from_numpy(np.concatenate([s.cells[-s.length :] for s in spans])).to(wanted.device)
+        # The rows whose logits are asked for.
+        self.wanted = wanted
+        # For each span, whether it takes the model's long-context rotation.
+        self.long: list[bool] = []
+        # Whether stateful layers run the model's own code, on groups of feeds.
+        self.in_groups = False
+        self._memory = memory
+        self._calls = calls
+        self._longest = max(len(span.cells) for span in spans)
+        self._plans: dict[tuple[int, int, Mask, bool], Any] = {}
+        self._call = self._state = 0
+
+    @contextmanager
+    def run(self) -> Iterator[None]:
+        token = running.set(self)
+        try:
+            yield
+        finally:
+            running.reset(token)
+
+    @cached_property
+    def bounds(self) -> Indices:
+        """Each span's first row, and then the number of rows."""
+        return np.array([*(span.row for span in self.spans), len(self.new_cells)])
+
+    @property
+    def writes_keys(self) -> bool:
+        """Whether the coming attention call has keys and values of its own."""
+        return self._calls[self._call].source == self._call
+
+    def keys_and_values(self, key_heads: int, width: int, like: Tensor) -> Tensor:
+        """The coming attention call's memory."""
+        if (source := self._calls[self._call].source) not in self._memory.layers:
+            self._memory.layers[source] = like.new_empty(self._memory.capacity, key_heads, width)
+        return self._memory.layers[source]
+
+    def next_state(self, shape: Sequence[int], like: Tensor) -> Tensor:
+        if self._state == len(self._memory.states):
+            self._memory.states.append(like.new_empty(self._memory.slots, *shape))
+            self._memory.states[-1][self.slots] = 0
+        self._state += 1
+        return self._memory.states[self._state - 1]
+
+    def attend(self, query: Tensor, memory: Tensor, scoring: Scoring) -> Tensor:
+        """Takes and returns [rows, heads, head size], once the step's own keys and values are in `memory`."""
+        mask, heads, (_, key_heads, width) = self._calls[self._call].mask, query.shape[1], memory.shape
+        self._call += 1
+        if mask.window and mask.window >= self._longest:
+            mask = mask._replace(window=None)
+        key = heads, key_heads, mask, runs_compiled(query, width)
+        if not key[-1]:
+            if key not in self._plans:
+                self._plans[key] = Blocks(self.spans, query, key_heads, mask)
+            output: Tensor = self._plans[key].attend(query, memory, scoring)
+            return output
+        from inferq_worker.engines.kernels.attention import attend
+        from inferq_worker.engines.kernels.plan import plan_attention
+
+        if key not in self._plans:
+            self._plans[key] = plan_attention(self.spans, heads // key_heads, mask)
+        sinks = _NO_SINKS if scoring.sinks is None else scoring.sinks.numpy()
+        arrays = query.contiguous().numpy(), memory.numpy()
+        return torch.from_numpy(attend(*arrays, scoring.scale, scoring.cap, sinks, self._plans[key]))
+
+
+def runs_compiled(query: Tensor, width: int) -> bool:
+    """Whether the kernel takes these queries, with a key and a value of this width together."""
+    if not (query.is_cpu and query.dtype == torch.float32 and kernels.usable("attention")):
+        return False
+    from inferq_worker.engines.kernels.attention import fits
+
+    return fits(query.shape[-1], width)

@@ -1,0 +1,28 @@
+"""Each module of kernels against numpy, on one small case. Those not here are checked on the model's logits."""
+
+import numpy as np
+
+
+def check_attention() -> None:
+    from inferq_worker.engines.common.spans import Mask, Span
+    from inferq_worker.engines.kernels.attention import attend
+    from inferq_worker.engines.kernels.plan import plan_attention
+
+    random = np.random.default_rng(0)
+    queries, memory = (random.standard_normal(shape, np.float32) for shape in ((4, 1, 16), (4, 1, 32)))
+    plan = plan_attention([Span(np.arange(3), 0, 3), Span(np.arange(3, 4), 3, 1)], 1, Mask())
+    weights = np.tril(np.exp(queries[:, 0] @ memory[:, 0, :16].T))
+    weights[3, :3] = 0
+    expected = weights / weights.sum(axis=1, keepdims=True) @ memory[:, 0, 16:]
+    np.testing.assert_allclose(
+        attend(queries, memory, 1.0, 0.0, np.empty(0, np.float32), plan)[:, 0], expected, atol=1e-4
+    )
+
+
+def check_products() -> None:
+    from inferq_worker.engines.kernels.products import PANEL, multiply
+
+    random = np.random.default_rng(0)
+    rows, matrix = random.standard_normal((11, 5), np.float32), random.standard_normal((5, PANEL)).astype(np.float16)
+    actual = multiply(rows, np.arange(11), np.array([0, 11]), matrix.view(np.int16)[None, None])
+    np.testing.assert_allclose(actual, rows @ matrix.astype(np.float32), atol=1e-4)
