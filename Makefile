@@ -28,7 +28,7 @@ $(BIN)/pip:
 	@touch $@
 
 .venv/test.stamp: pyproject.toml constraints.txt | $(BIN)/pip
-	$(INSTALL) '.[transformers,llama-cpp,rwkv,stable-diffusion,postgres,parquet,pdf,dev]'
+	$(INSTALL) '.[transformers,4bit,compressed-tensors,llama-cpp,rwkv,stable-diffusion,postgres,parquet,pdf,dev]'
 	@touch $@ .venv/serve.stamp
 
 # A machine with no Redis of its own gets a prebuilt Valkey inside .venv.

@@ -26,6 +26,6 @@ USER inferq
 WORKDIR /home/inferq
 
 FROM base AS worker-gpu
-RUN pip install -c constraints.txt '.[postgres,transformers,4bit]'
+RUN pip install -c constraints.txt '.[postgres,transformers,4bit,compressed-tensors]'
 USER inferq
 WORKDIR /home/inferq

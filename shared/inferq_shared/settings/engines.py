@@ -11,7 +11,8 @@ from inferq_shared.protocol.text.kinds import text_kinds
 if TYPE_CHECKING:
     from inferq_shared.settings.model import ModelSettings
 
-_QUANTISATION_TAG = r":\w+$"
+# Such as :Q4_K_M or :UD-Q4_K_XL, but not the end of a folder's name such as 12:30-final.
+_QUANTISATION_TAG = r":(\w+|[a-z][\w-]+)$"
 
 
 class Weights(NamedTuple):
@@ -28,6 +29,8 @@ class EngineSpec:
     kinds: Callable[["ModelSettings"], tuple[Kind, ...]]
     # `module:function`. Only a worker imports it.
     loader: str | None = None
+    # Likewise. It takes the settings and a checkpoint's folder, before the weights are fetched, and may refuse them.
+    preflight: str | None = None
     # What installs its libraries.
     extra: str | None = None
     implied_by: Callable[["ModelSettings"], bool] = lambda _: False
@@ -43,6 +46,12 @@ def _llama_weights(model: "ModelSettings") -> dict[str, Weights]:
     return {"model": Weights(model.source, "gguf")} | (
         {"mmproj": Weights(model.mmproj, "mmproj")} if model.mmproj else {}
     )
+
+
+def _transformers_weights(model: "ModelSettings") -> dict[str, Weights]:
+    # The adapter is first because it is the smaller, and may be refused.
+    sources = {"adapter": model.adapter, "model": model.source}
+    return {name: Weights(source, "checkpoint") for name, source in sources.items() if source is not None}
 
 
 def _diffusion_weights(model: "ModelSettings") -> dict[str, Weights]:
@@ -85,10 +94,11 @@ ENGINES = {
     ),
     "transformers": EngineSpec(
         loader="inferq_worker.engines.hf.load:load",
+        preflight="inferq_worker.engines.hf.preflight:check",
         extra="transformers",
         implied_by=lambda _: True,
-        settings=("dtype", "int8", "load_in_4bit", "trust_remote_code"),
-        weights=lambda model: {"model": Weights(model.source, "checkpoint")},
+        settings=("adapter", "dtype", "int8", "load_in_4bit", "trust_remote_code"),
+        weights=_transformers_weights,
         kinds=lambda _: text_kinds(vision=True),
     ),
 }

@@ -50,6 +50,8 @@ class ModelSettings(BaseModel):
     defaults: dict[str, Any] = {}
 
     # transformers
+    # A PEFT adapter's folder or hub id, which is merged into `source`.
+    adapter: str | None = Field(None, min_length=1)
     int8: bool = False
     load_in_4bit: bool = False
     trust_remote_code: bool = False

@@ -1,12 +1,12 @@
 """Calls an engine's loader, and puts a runner on top of what it returns."""
 
-import sys
 from pkgutil import resolve_name
 from typing import Any
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_shared.settings.engines import ENGINES
+from inferq_worker.engines.weights.extras import needs_extra
 from inferq_worker.image.model import ImageModel
 from inferq_worker.image.runner import ImageRunner
 from inferq_worker.jobs.runner import Runner
@@ -24,8 +24,7 @@ def load_model(settings: ModelSettings, share: Share) -> TextModel | ImageModel 
     except ModuleNotFoundError as error:
         if not spec.extra:
             raise
-        command = f"{sys.executable} -m pip install '.[{spec.extra}]'"
-        raise InferqError(f"{error}. Install the engine, in inferq's folder, with: {command}") from None
+        raise needs_extra(f"{error}.", spec.extra) from None
     return model
 
 

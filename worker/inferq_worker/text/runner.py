@@ -20,7 +20,8 @@ from inferq_worker.text.planner import Planner
 
 class TextRunner(Runner[Answers]):
     def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: Collection[Network]) -> None:
-        self.kinds = text_kinds(vision=model.vision is not None)
+        chats = settings.chat_template or model.chat_template
+        self.kinds = text_kinds(vision=model.vision is not None) if chats else ("completion",)
         self.device, self.set_threads, self.vram_bytes = model.device, model.set_threads, model.vram_bytes
         self._planner = Planner(model, settings, allowed_networks)
         self._scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens, model.max_drafting_jobs)

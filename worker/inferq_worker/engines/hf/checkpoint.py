@@ -1,5 +1,10 @@
 """Reads a transformers checkpoint in the number type that suits the device."""
 
+import copy
+import logging
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import torch
@@ -14,9 +19,18 @@ from transformers import (
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.common.torch_devices import default_device, existing_device
+from inferq_worker.engines.hf import preflight
+from inferq_worker.engines.hf.adapter import link_files, merge_adapter
+from inferq_worker.engines.hf.dequantize import Decoder, dequantize
+from inferq_worker.engines.hf.failures import reading
 from inferq_worker.engines.hf.precision import widen_arithmetic
+from inferq_worker.engines.hf.quantization import quantization_of
 from inferq_worker.engines.weights import find_weights
 from inferq_worker.engines.weights.files import identify
+from inferq_worker.engines.weights.integrity import read_json
+from inferq_worker.engines.weights.layout import CONFIG, weight_files
+
+log = logging.getLogger(__name__)
 
 
 class Checkpoint:
@@ -31,9 +45,20 @@ class Checkpoint:
         if settings.int8 and not torch.cpu._is_vnni_supported():
             # On other processors torch multiplies 8-bit matrices in a plain loop.
             raise InferqError("int8 needs a processor with AVX-512 VNNI. On this one, use a Q8_0 GGUF.")
-        self.folder = find_weights(settings)["model"]
-        self._config = AutoConfig.from_pretrained(self.folder, **self.options)
+        self._found = find_weights(settings, check=partial(preflight.check, settings))
+        self.folder, self._adapter = self._found["model"], self._found.get("adapter")
+        if self._adapter:
+            log.info("The adapter in %s is merged into %s.", self._adapter, self.folder)
+            self._links = TemporaryDirectory(prefix="inferq-")
+            self.folder = Path(self._links.name)
+            link_files(self.folder, self._found["model"], self._adapter)
+        with reading(f"the model's {CONFIG}"):
+            self._config = AutoConfig.from_pretrained(self.folder, **self.options)
         self.has_vision = hasattr(self._config, "vision_config")
+        self._quantization = quantization_of(read_json(self.folder / CONFIG))
+        # As the file has it: transformers' class refuses some values, and fills in others.
+        path = self.folder / "generation_config.json"
+        self.generation_config = read_json(path) if path.exists() else {}
 
     @property
     def packs(self) -> bool:
@@ -41,23 +66,33 @@ class Checkpoint:
         return self.device.type == "cpu" and self._settings.dtype is None
 
     @property
-    def generation_config(self) -> Any:
-        if (self.folder / "generation_config.json").is_file():
-            return GenerationConfig.from_pretrained(self.folder)
-        return GenerationConfig.from_model_config(self._config)
+    def end_tokens(self) -> list[int]:
+        declared = self.generation_config.get("eos_token_id")
+        for config in (self._config, self._config.get_text_config()):
+            declared = getattr(config, "eos_token_id", None) if declared is None else declared
+        return [declared] if isinstance(declared, int) else declared or []
 
     @property
     def weights_id(self) -> str:
-        return identify(path for path in self.folder.iterdir() if path.is_file())
+        return identify({path for folder in self._found.values() for path in folder.iterdir() if path.is_file()})
 
     def read(self, *, pack: bool) -> Any:
         model = self._from_pretrained("auto" if pack else self._settings.dtype or self._default_dtype())
+        # Loading in 16 bits halves the peak memory, but also rounds constants that a few models compute.
+        if pack and any(buffer.is_floating_point() and buffer.element_size() == 2 for buffer in model.buffers()):
+            model = self._from_pretrained("float32")
+        if self._adapter:
+            model = merge_adapter(model, self._adapter, prefer_float16=pack)
+        model.requires_grad_(False).eval()
         if pack:
-            # Loading in 16 bits halves the peak memory, but also rounds constants that a few models compute.
-            if any(buffer.is_floating_point() and buffer.element_size() == 2 for buffer in model.buffers()):
-                model = self._from_pretrained("float32")
             widen_arithmetic(model)
-        return model if self._settings.load_in_4bit else model.to(self.device)
+        return model if self._runs_quantized else model.to(self.device)
+
+    @property
+    def _runs_quantized(self) -> bool:
+        """Whether transformers' own GPU kernels run the weights. Otherwise quantised ones are widened."""
+        has_kernels = self.device.type == "cuda" and bool(self._quantization and self._quantization.has_gpu_kernels)
+        return self._settings.load_in_4bit or (has_kernels and not self._adapter and not self._settings.dtype)
 
     def _default_dtype(self) -> str:
         if self.device.type == "cpu":
@@ -65,15 +100,50 @@ class Checkpoint:
         return "bfloat16" if torch.cuda.get_device_capability(self.device)[0] >= 8 else "float16"
 
     def _from_pretrained(self, dtype: str) -> Any:
-        options: dict[str, Any] = {**self.options, "dtype": dtype, "output_loading_info": True}
+        options: dict[str, Any] = {
+            **self.options,
+            "dtype": dtype,
+            "generation_config": GenerationConfig(),
+            # Both are for the report, which is checked below.
+            "output_loading_info": True,
+            "ignore_mismatched_sizes": True,
+        }
         if self._settings.load_in_4bit:
             four_bits = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
-            options |= {"quantization_config": four_bits, "device_map": {"": str(self.device)}}
+            options["quantization_config"] = four_bits
         auto: Any = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
-        model, report = auto.from_pretrained(self.folder, **options)
-        if missing := sorted(report["missing_keys"]):
-            # transformers would fill them with random numbers.
-            raise InferqError(
-                f"The checkpoint lacks {len(missing)} of a {type(model).__name__}'s weights: {missing[0]}."
-            )
-        return model.requires_grad_(False)
+        with reading("the model's weights"):
+            if self._runs_quantized:
+                model, report = auto.from_pretrained(self.folder, device_map={"": str(self.device)}, **options)
+            elif self._quantization:
+                model, report = self._from_dequantized(auto, self._quantization.decoder, options)
+            else:
+                model, report = auto.from_pretrained(self.folder, **options)
+        _require_fit(type(model).__name__, report)
+        return model
+
+    def _from_dequantized(self, auto: Any, decoder: Decoder, options: dict[str, Any]) -> Any:
+        config = copy.deepcopy(self._config)
+        for part in (config, config.get_text_config()):
+            vars(part).pop("quantization_config", None)
+        if options["dtype"] == "auto":
+            options = {**options, "dtype": config.dtype or config.get_text_config().dtype or "bfloat16"}
+        # An auto class takes no state dict, but it chooses the class that does.
+        with torch.device("meta"):
+            empty = auto.from_config(config, **self.options)
+        weights = dequantize(weight_files(self.folder), decoder)
+        return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
+
+
+def _require_fit(architecture: str, report: dict[str, Any]) -> None:
+    """transformers fills a weight that is missing or misshapen with random numbers, and drops one that is extra."""
+    if missing := sorted(report["missing_keys"]):
+        raise InferqError(f"The checkpoint lacks {len(missing)} of a {architecture}'s weights: {missing[0]}.")
+    if mismatched := sorted(report["mismatched_keys"]):
+        name, found, expected = mismatched[0]
+        raise InferqError(f"The weights do not fit {CONFIG}: {name} is {list(found)}, and not {list(expected)}.")
+    extra = set(report["unexpected_keys"])
+    # A scale whose weight was dropped too belongs to a part that is not run, such as a drafting head.
+    scales = {name for name in extra if ".weight_scale" in name and name.rpartition("_scale")[0] not in extra}
+    if unapplied := sorted(scales | {name for name in extra if ".lora_" in name}):
+        raise InferqError(f"The checkpoint has {unapplied[0]}, but no configuration that says how to apply it.")

@@ -1,25 +1,24 @@
 """Loads a causal or image-text-to-text model."""
 
 import torch
-from transformers import AutoTokenizer
 
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import TextModel
 from inferq_worker.engines.hf.build import build_engine
 from inferq_worker.engines.hf.checkpoint import Checkpoint
 from inferq_worker.engines.hf.processor import load_processor
+from inferq_worker.engines.hf.tokenizer import load_tokenizer
 from inferq_worker.engines.hf.vocabulary import HfVocabulary
+from inferq_worker.engines.weights.sampling import sampling_defaults
 from inferq_worker.machine.placement import Share
 
 
 def load(settings: ModelSettings, share: Share) -> TextModel:
     torch.set_num_threads(share.threads)
     checkpoint = Checkpoint(settings)
-    tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, **checkpoint.options)
+    tokenizer = load_tokenizer(checkpoint.folder, checkpoint.options)
     processor = load_processor(checkpoint.folder, checkpoint.options) if checkpoint.has_vision else None
-    declared = checkpoint.generation_config.eos_token_id
-    end_tokens = {*(declared if isinstance(declared, list) else [declared]), tokenizer.eos_token_id} - {None}
-    vocabulary = HfVocabulary(tokenizer, end_tokens)
+    vocabulary = HfVocabulary(tokenizer, {*checkpoint.end_tokens, tokenizer.eos_token_id} - {None})
     engine, vision = build_engine(checkpoint, processor, vocabulary, settings, share)
     template = getattr(processor, "chat_template", None) or tokenizer.chat_template
     return TextModel(
@@ -28,6 +27,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
         str(checkpoint.device),
         template.get("default") if isinstance(template, dict) else template,
         tokenizer.special_tokens_map,
+        defaults=sampling_defaults(checkpoint.generation_config, settings),
         response_template=getattr(tokenizer, "response_template", None),
         vision=vision,
         weights_id=checkpoint.weights_id,

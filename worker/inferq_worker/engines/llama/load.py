@@ -1,7 +1,9 @@
 """Loads a GGUF file, and its mmproj if it has one."""
 
+import ctypes
 import os
 from pathlib import Path
+from typing import Any
 
 import llama_cpp
 
@@ -18,10 +20,21 @@ from inferq_worker.engines.llama.vision import Projector
 from inferq_worker.engines.llama.vocabulary import LlamaVocabulary
 from inferq_worker.engines.weights import find_weights
 from inferq_worker.engines.weights.files import identify, parts_of
+from inferq_worker.engines.weights.sampling import sampling_defaults
 from inferq_worker.machine.placement import Share
 
 # Working memory grows with a batch's size, and speed stops growing long before this.
 _MAX_BATCH_TOKENS = 2048
+# Request fields, by their names under general.sampling.
+_SAMPLING_KEYS = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+# An adapter has no vocabulary, so all its keys lie this near the start.
+_ADAPTER_HEADER_BYTES = 2**16
 
 
 def load(settings: ModelSettings, share: Share) -> TextModel:
@@ -49,6 +62,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
         device=(settings.device_of() or "gpu") if gpu else "cpu",
         chat_template=_chat_template(model),
         template_variables=vocabulary.template_variables,
+        defaults=sampling_defaults(_stated_sampling(model), settings),
         vision=projector,
         # llama.cpp attends within each sequence only if all feeds are of one length, and otherwise across them all.
         max_drafting_jobs=4,
@@ -81,11 +95,36 @@ def _read(path: Path, settings: ModelSettings, gpu: bool) -> Handle:
         params.split_mode = llama_cpp.LLAMA_SPLIT_MODE_NONE
         params.main_gpu = int(index) if gpu else -1
     if not (pointer := llama_cpp.llama_model_load_from_file(os.fsencode(path), params)):
-        raise InferqError(f"llama.cpp cannot load {path}: {native.take_reason()}")
+        raise _refusal(path, native.take_reason())
     model = Handle(pointer, llama_cpp.llama_model_free)
-    if llama_cpp.llama_model_has_encoder(pointer) or llama_cpp.llama_model_is_diffusion(pointer):
+    two_way = _metadata(model, f"{_metadata(model, 'general.architecture')}.attention.causal") == "false"
+    if two_way or llama_cpp.llama_model_has_encoder(pointer) or llama_cpp.llama_model_is_diffusion(pointer):
         raise InferqError(f"{path} is an encoder or a diffusion model. This engine runs causal models.")
     return model
+
+
+def _refusal(path: Path, reason: str) -> InferqError:
+    with path.open("rb") as file:
+        if b"adapter.lora.alpha" in file.read(_ADAPTER_HEADER_BYTES):
+            return InferqError(f"{path} is a LoRA adapter, not a model. Merge it into its base with llama-export-lora.")
+    if "unknown model architecture" in reason:
+        reason += '. A newer llama-cpp-python may know it; an image model needs engine = "stable-diffusion".'
+    return InferqError(f"llama.cpp cannot load {path}: {reason}")
+
+
+def _metadata(model: Handle, key: str) -> str | None:
+    """A short value, as text."""
+    value = ctypes.create_string_buffer(128)
+    found = llama_cpp.llama_model_meta_val_str(model.pointer, key.encode(), value, len(value)) >= 0
+    return value.value.decode(errors="replace") if found else None
+
+
+def _stated_sampling(model: Handle) -> dict[str, Any]:
+    stated = {field: _metadata(model, f"general.sampling.{key}") for key, field in _SAMPLING_KEYS.items()}
+    # To llama.cpp, a window of no tokens turns the penalty off.
+    if _metadata(model, "general.sampling.penalty_last_n") == "0":
+        del stated["repetition_penalty"]
+    return stated
 
 
 def _chat_template(model: Handle) -> str | None:

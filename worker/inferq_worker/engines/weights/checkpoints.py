@@ -1,6 +1,6 @@
-"""Finds a transformers checkpoint's folder."""
+"""Finds a transformers checkpoint's folder, or an adapter's."""
 
-import re
+from collections.abc import Callable
 from pathlib import Path
 
 from huggingface_hub import HfApi, snapshot_download
@@ -8,28 +8,47 @@ from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 
 from inferq_shared.errors import InferqError
 from inferq_worker.engines.weights.hub import find_cached, no_access
+from inferq_worker.engines.weights.layout import BESIDE_WEIGHTS, names_in, require_checkpoint, weight_names
 
-_BESIDE_WEIGHTS = (".bpe", ".codes", ".jinja", ".json", ".model", ".py", ".spm", ".tiktoken", ".txt", ".vocab")
-# Repositories often hold the same weights in several formats. The first of these that matches is taken.
-_WEIGHTS = (r"model.*\.safetensors", r"pytorch_model.*\.bin", r".*\.safetensors")
+# Raises InferqError for a folder that cannot be run, going by its configuration alone.
+Check = Callable[[Path], None]
 
 
-def find_checkpoint(source: str, refresh: bool = False) -> Path:
-    if (folder := Path(source).expanduser()).is_dir():
-        return folder
+def find_checkpoint(source: str, refresh: bool = False, check: Check | None = None) -> Path:
+    """`check` sees the folder before any weights are downloaded."""
+    folder = Path(source).expanduser()
+    if folder.is_file():
+        raise InferqError(f"{source} is a file. The transformers engine takes a model's folder.")
     try:
-        if not refresh and (cached := find_cached(source, checkpoint_files)):
-            return cached[0]
-        return Path(snapshot_download(source, allow_patterns=checkpoint_files(HfApi().list_repo_files(source))))
+        if folder.is_dir():
+            require_checkpoint(source, names_in(folder))
+        elif not refresh and (cached := find_cached(source, checkpoint_files)):
+            folder = cached[0]
+        else:
+            return _download(source, check)
     except HFValidationError:
         raise InferqError(f"There is no folder {source}.") from None
     except RepositoryNotFoundError:
         raise no_access(f"folder {source}", source) from None
+    if check:
+        check(folder)
+    return folder
 
 
 def checkpoint_files(names: list[str]) -> list[str]:
-    top = [name for name in names if "/" not in name]
-    if not (weights := next(filter(None, ([n for n in top if re.fullmatch(form, n)] for form in _WEIGHTS)), None)):
+    if not (weights := weight_names(names)):
         raise InferqError("The repository has no weights in a format that transformers reads.")
+    return [*weights, *_beside_weights(names)]
+
+
+def _download(repository: str, check: Check | None) -> Path:
+    names = HfApi().list_repo_files(repository)
+    require_checkpoint(repository, names)
+    if check:
+        check(Path(snapshot_download(repository, allow_patterns=_beside_weights(names))))
+    return Path(snapshot_download(repository, allow_patterns=checkpoint_files(names)))
+
+
+def _beside_weights(names: list[str]) -> list[str]:
     templates = [name for name in names if name.startswith("additional_chat_templates/")]
-    return [*weights, *templates, *(name for name in top if name.endswith(_BESIDE_WEIGHTS))]
+    return [*templates, *(name for name in names if "/" not in name and name.endswith(BESIDE_WEIGHTS))]

@@ -78,6 +78,9 @@ def _choose(source: str, kind: str, names: Iterable[str], tag: str | None) -> st
     files = sorted({parts_of(Path(name))[0].as_posix() for name in names})
     tagged = re.compile(rf"(^|[-_./]){re.escape(tag)}[-./]" if tag else "", re.IGNORECASE)
     matching = list(filter(tagged.search, files))
+    if tag and len(matching) > 1:
+        # Q4_K_M also matches UD-Q4_K_M, which is another quantisation.
+        matching = [name for name in matching if f"UD-{tag}".upper() not in name.upper()] or matching
     if len(matching) != 1:
         choices = ", ".join((matching or files)[:_SHOWN_FILES]) or "none"
         raise InferqError(f"{source} must name exactly one {f'{kind} file'.strip()}. There are: {choices}.")
