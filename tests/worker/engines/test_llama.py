@@ -1,10 +1,14 @@
 """The llama-cpp engine, beyond what the conformance suite asks of every engine."""
 
 import ctypes
+import base64
 import io
+import re
 import shutil
 import subprocess
 import sys
+import tomllib
+from pathlib import Path
 
 import llama_cpp
 import numpy as np
@@ -26,8 +30,10 @@ from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.picture import Picture, Tile
 from inferq_worker.text.prompts.prompt import PromptFormat
 from llama_source import source
+from subjects import gguf_designs
 from subjects.llama import load_gguf, smollm2_file, smolvlm_files, tiny_file, tiny_split_folder, tiny_vision_files
 
+ROOT = Path(__file__).parents[3]
 TOKENS = np.random.default_rng(0).integers(100, 40000, 1000).tolist()
 MEMORIES = ["llama", "gemma3", "lfm2", "mamba"]
 
@@ -304,9 +310,9 @@ def tiny_vision(request):
     return tiny_vision_files(request.param)
 
 
-def mtmds_own_logits(files, *parts):
-    """Through mtmd's helper for a whole prompt, in a context of its own."""
-    llama = llama_cpp.Llama(str(files[0]), n_ctx=1024, n_threads=1, n_threads_batch=1, verbose=False)
+def mtmds_own_logits(files, *parts, then=None):
+    """Through mtmd's helper for a whole prompt, in a context of its own. The token `then` follows in its own pass."""
+    llama = llama_cpp.Llama(str(files[0]), n_ctx=2048, n_threads=1, n_threads_batch=1, verbose=False)
     params = mtmd_cpp.mtmd_context_params_default()
     params.n_threads, params.warmup, params.use_gpu = 1, False, False
     mtmd = Handle(mtmd_cpp.mtmd_init_from_file(bytes(files[1]), llama.model, params), mtmd_cpp.mtmd_free)
@@ -319,6 +325,9 @@ def mtmds_own_logits(files, *parts):
     chunks, prompt = mtmd_cpp.mtmd_input_chunks_init(), mtmd_cpp.mtmd_input_text(text, len(text), False, True)
     assert mtmd_cpp.mtmd_tokenize(mtmd.pointer, chunks, prompt, bitmaps, len(images)) == 0
     assert mtmd_cpp.mtmd_helper_eval_chunks(mtmd.pointer, llama.ctx, chunks, 0, 0, 512, True, ctypes.c_int()) == 0
+    if then is not None:
+        token = (llama_cpp.llama_token * 1)(then)
+        assert llama_cpp.llama_decode(llama.ctx, llama_cpp.llama_batch_get_one(token, 1)) == 0
     return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llama.ctx, -1), (llama.n_vocab(),)).copy()
 
 
@@ -352,3 +361,74 @@ def test_a_picture_of_any_shape_is_one_short_tile_at_low_detail(tiny_vision, siz
     [tile] = tiles.values()
     assert tile.length <= 256
     assert np.isfinite(alone(model.engine, tokens, tiles)).all()
+
+
+def documented(name):
+    examples = re.findall(r"```toml\n(.*?)```", (ROOT / "docs/models.md").read_text("utf-8"), re.DOTALL)
+    [settings] = [models[name] for text in examples if name in (models := tomllib.loads(text)["models"])]
+    return settings
+
+
+@pytest.mark.parametrize(
+    ("name", "design", "tile_lengths", "makers_prompt"),
+    [
+        (
+            "moondream",
+            gguf_designs.moondream,
+            [729],
+            ["<|endoftext|>", "\n\nBe brief.\n\nQuestion: What?\n\nAnswer: A dot.\n\nQuestion: Why?\n\nAnswer:"],
+        ),
+        (
+            "minicpm-v",
+            gguf_designs.minicpm_v,
+            [64] * 3,
+            [
+                "<|im_start|>system\nBe brief.<|im_end|>\n<|im_start|>user\nWhat?",
+                "<|im_end|>\n<|im_start|>assistant\nA dot.<|im_end|>\n<|im_start|>user\nWhy?<|im_end|>\n"
+                "<|im_start|>assistant\n",
+            ],
+        ),
+        (
+            "cogvlm",
+            gguf_designs.cogvlm,
+            [1227],
+            ["<s>", "Be brief.\nQuestion: What? Answer:A dot.\nQuestion: Why? Answer:"],
+        ),
+    ],
+    ids=["moondream", "minicpm-v", "cogvlm"],
+)
+def test_the_documented_vision_models_get_their_makers_prompts_and_mtmds_logits(
+    tmp_path, monkeypatch, name, design, tile_lengths, makers_prompt
+):
+    monkeypatch.chdir(ROOT)
+    files, picture = design(tmp_path), drawn("red", (1000, 500), low_detail=False)
+    settings = ModelSettings(**documented(name) | {"source": str(files[0]), "mmproj": str(files[1])})
+    model = load_gguf(files[0], **settings.model_dump(exclude_unset=True, exclude={"source", "engine"}))
+    image = {"type": "image_url", "image_url": {"url": f"data:;base64,{base64.b64encode(picture.data).decode()}"}}
+    turns = ["Be brief.", [{"type": "text", "text": "What?"}, image], "A dot.", "Why?"]
+    messages = [{"role": r, "content": c} for r, c in zip(["system", "user", "assistant", "user"], turns, strict=True)]
+    [prompt] = PromptFormat(model, settings).prompts(ChatRequest(messages=messages))
+    assert [tile.length for tile in prompt.tiles.values()] == tile_lengths
+    # For CogVLM, llama.cpp's own logits are right only after a pass of one token.
+    before, after = makers_prompt
+    [last] = [token for token, piece in enumerate(model.vocabulary.pieces) if piece == after[-1].encode()]
+    expected = mtmds_own_logits(files, before, picture, after[:-1], then=last)
+    assert_close(alone(model.engine, prompt.tokens, prompt.tiles), expected)
+
+    first, second = run(model, [prompt.tokens] * 2, prompt.tiles, max_tokens=4)
+    assert (first.tokens, first.tokens[len(prompt.tokens)]) == (second.tokens, expected.argmax())
+    assert second.cached_tokens > sum(tile_lengths)
+    for size in [(1, 1), (5000, 1), (1500, 1500)]:
+        tokens, tiles = prompt_of(model, drawn("red", size), "?")
+        assert (len(tiles), np.isfinite(alone(model.engine, tokens, tiles)).all()) == (1, True)
+
+
+def test_cogvlm_gives_each_job_of_a_step_its_own_logits(tmp_path):
+    engine = load_gguf(gguf_designs.cogvlm(tmp_path)[0]).engine
+    prompts = [[5, 6, 7], [9], [8, 7, 6, 5]]
+    expected = []
+    for prompt in prompts:
+        *_, last = (engine.feed([Feed(7, n, [token], 1)])[0].copy() for n, token in enumerate(prompt))
+        expected.append(last)
+    feeds = [Feed(slot, 0, prompt, 1) for slot, prompt in enumerate(prompts)]
+    assert_close(engine.feed([Feed(3, 0, [4, 4], 0), *feeds]), expected)

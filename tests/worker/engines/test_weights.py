@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
@@ -10,9 +11,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
+import numpy as np
 import pytest
+import safetensors.numpy
 
-from harness import free_port
+from harness import free_port, inferq
 from inferq_shared.errors import InferqError
 from inferq_worker.engines.weights.files import find_file, find_mmproj, identify
 
@@ -21,6 +24,21 @@ REPOSITORIES = {
     "owner/many": ["README.md", "m-Q4_K.gguf", "m-Q4_K_M.gguf", "m.BF16.gguf", "m_f16.gguf", "mmproj-F16.gguf", *SPLIT],
     "owner/one": ["README.md", "only.gguf", "mmproj-only.gguf", "world.pth"],
     "owner/private": ["secret.gguf"],
+    "owner/dynamic": ["m-Q4_K_M.gguf", "m-UD-Q4_K_M.gguf", "UD-Q4_K_XL/m-UD-Q4_K_XL.gguf"],
+    "owner/base": ["config.json", "model.safetensors", "pytorch_model.bin", "tokenizer.json"],
+    "owner/lora": ["adapter_config.json", "adapter_model.safetensors", "training_args.bin"],
+    "owner/exl2": ["config.json", "model.safetensors"],
+    "owner/t5": ["config.json", "model.safetensors"],
+    "owner/diffusers": ["model_index.json", "unet/config.json", "v1-5.safetensors"],
+}
+TENSORS = safetensors.numpy.save({"a": np.zeros(1)}).decode()
+CONTENTS = {
+    "owner/base/config.json": '{"model_type": "llama"}',
+    "owner/base/model.safetensors": TENSORS,
+    "owner/lora/adapter_config.json": '{"peft_type": "LORA", "base_model_name_or_path": "owner/base"}',
+    "owner/lora/adapter_model.safetensors": TENSORS,
+    "owner/exl2/config.json": '{"model_type": "llama", "quantization_config": {"quant_method": "exl2"}}',
+    "owner/t5/config.json": '{"model_type": "t5"}',
 }
 TOKEN = "hf_for_the_mock_hub"
 # huggingface_hub reads its environment as it is imported.
@@ -44,7 +62,7 @@ print(json.dumps([find(*arguments) for arguments in json.loads(sys.argv[1])]))
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Each file holds its own name."""
+    """A file that is not in CONTENTS holds its own name."""
 
     def do_GET(self):
         parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").strip("/").split("/")
@@ -57,13 +75,19 @@ class Hub(BaseHTTPRequestHandler):
         elif not files or ("private" in repository and self.headers["Authorization"] != f"Bearer {TOKEN}"):
             self.reply(401, "", {"X-Error-Code": "RepoNotFound"})
         elif action == ["tree"]:
-            self.reply(200, json.dumps([{"type": "file", "path": f, "size": len(f), "oid": "0" * 40} for f in files]))
+            sizes = {f: len(CONTENTS.get(f"{repository}/{f}", f)) for f in files}
+            self.reply(200, json.dumps([{"type": "file", "path": f, "size": sizes[f], "oid": "0" * 40} for f in files]))
+        elif action in ([], ["revision"]):
+            self.reply(
+                200, json.dumps({"id": repository, "sha": "a" * 40, "siblings": [{"rfilename": f} for f in files]})
+            )
         elif name not in files:
             self.reply(404, "", {"X-Error-Code": "EntryNotFound"})
         else:
             if self.command == "GET":
                 self.server.downloads.append(name)
-            self.reply(200, name, {"ETag": f'"{hashlib.sha1(name.encode()).hexdigest()}"', "X-Repo-Commit": "a" * 40})
+            body = CONTENTS.get(f"{repository}/{name}", name)
+            self.reply(200, body, {"ETag": f'"{hashlib.sha1(body.encode()).hexdigest()}"', "X-Repo-Commit": "a" * 40})
 
     do_HEAD = do_GET
 
@@ -82,14 +106,18 @@ class Hub(BaseHTTPRequestHandler):
 def hub(tmp_path):
     def find(*sources, **variables):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
-        own = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path), "no_proxy": "*"}
         arguments = json.dumps([source if isinstance(source, tuple) else (source, ".gguf") for source in sources])
         command = [sys.executable, "-c", FIND, arguments]
         return json.loads(
-            subprocess.check_output(command, cwd=tmp_path, env={**inherited, **own, **variables}, timeout=20)
+            subprocess.check_output(command, cwd=tmp_path, env={**inherited, **server.own, **variables}, timeout=20)
         )
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.own = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HOME": str(tmp_path),
+            "no_proxy": "*",
+        }
         server.downloads, server.find, server.status = [], find, None
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -103,6 +131,9 @@ def test_a_file_is_chosen_by_its_name_its_quantisation_or_being_the_only_one(hub
         "owner/many:F16": "m_f16.gguf",
         "owner/many/m.BF16.gguf": "m.BF16.gguf",
         "owner/one": "only.gguf",
+        "owner/dynamic:UD-Q4_K_XL": "UD-Q4_K_XL/m-UD-Q4_K_XL.gguf",
+        "owner/dynamic:UD-Q4_K_M": "m-UD-Q4_K_M.gguf",
+        "owner/dynamic:Q4_K_M": "m-Q4_K_M.gguf",
         ("owner/one", ".pth"): "world.pth",
         ("owner/many:F16", "mmproj"): "mmproj-F16.gguf",
         ("owner/one", "mmproj"): "mmproj-only.gguf",
@@ -122,6 +153,17 @@ def test_a_name_that_fits_no_file_or_several_is_refused_with_the_choices(hub):
     assert "lacks other.gguf" in missing
     assert "no access to a repository owner/nothing" in unknown
     assert hub.downloads == []
+
+
+def test_pull_fetches_an_adapter_with_its_base_and_no_weights_that_cannot_run(hub, tmp_path):
+    run = inferq(
+        "pull", "owner/exl2", "owner/t5", "owner/diffusers", "owner/one", "owner/lora", cwd=tmp_path, **hub.own
+    )
+    reasons = ["quantised with exl2", "is an encoder-decoder", "is a diffusers pipeline", "such as owner/one/only.gguf"]
+    assert [reason for reason in reasons if reason not in run.stderr] == []
+    assert re.fullmatch(r"owner/lora: \S*owner--base\S*, \S*owner--lora\S*\n", run.stdout)
+    weights = [name for name in hub.downloads if not name.endswith(".json")]
+    assert weights == ["adapter_model.safetensors", "model.safetensors"]
 
 
 def test_a_private_repository_needs_hf_token(hub):

@@ -7,17 +7,20 @@ import math
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import openai
+import numpy as np
 import psutil
 import pytest
 import stable_diffusion_cpp
 from PIL import Image
+from safetensors.numpy import save_file
 
 from harness import Stack, inferq, jsonl, line, until
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.diffusion.families import recognise
+from inferq_worker.engines.diffusion.families import name_of, recognise
 from inferq_worker.engines.loading import load_model
 from inferq_worker.image.planner import Planner
 from inferq_worker.machine.placement import Share
@@ -302,3 +305,40 @@ def test_the_request_overrides_the_configuration_which_overrides_the_family(load
 def test_families_too_large_to_generate_are_told_apart(log, expected):
     family = recognise(log)
     assert (family.size, family.steps, family.grid_px, family.embeds_guidance) == expected
+
+
+@pytest.mark.parametrize(
+    ("version", "source", "expected"),
+    [
+        ("Flux.2 klein", "/base/flux-2-klein-4b.safetensors", (1024, 4, 1)),
+        ("Flux.2 klein", "FLUX.2-klein-9B-base-Q4_0.gguf", (1024, 20, 4)),
+        ("Flux.2 klein", "owner/FLUX.2-klein-base-4B/diffusion_pytorch_model.safetensors", (1024, 20, 4)),
+        ("Z-Image", "z_image_turbo-Q3_K.gguf", (1024, 8, 1)),
+        ("Z-Image", "/turbo/z_image_bf16.safetensors", (1024, 20, 5)),
+        ("Z-Image", "z_image_de_turbo_v1.safetensors", (1024, 20, 5)),
+        ("Ernie Image", "ernie-image-turbo.safetensors", (1024, 8, 1)),
+        ("Ernie Image", "ernie-image-UD-Q4_K_M.gguf", (1024, 20, 5)),
+        ("Qwen Image", "qwen-image-Q8_0.gguf", (1024, 20, 2.5)),
+        ("SD3.x", "sd3.5_large_turbo.safetensors", (1024, 4, 1)),
+        ("SDXL", "sd_xl_base_1.0.safetensors", (1024, 25, 7)),
+        ("SDXL", "sd_xl_turbo_1.0_fp16.safetensors", (512, 4, 1)),
+        ("SDXL", "sdxl_lightning_8step.safetensors", (1024, 8, 1)),
+        ("SD 2.x", "sd_turbo.safetensors", (512, 4, 1)),
+        ("SD 1.x", "mine-2008steps.safetensors", (512, 20, 7)),
+    ],
+)
+def test_a_distilled_model_is_told_from_its_parent_by_its_name(version, source, expected):
+    family = recognise(f"Version: {version} ", name_of(source, Path(source)))
+    assert (int(family.size.split("x")[0]), family.steps, family.guidance) == expected
+
+
+def test_klein_base_draws_with_guidance_and_so_reads_a_negative_prompt(load, checkpoint, tmp_path):
+    (path := tmp_path / "flux-2-klein-base-4b.safetensors").symlink_to(checkpoint)
+    drawing = Planner(load(path), {}).plan({"prompt": "a fox", "negative_prompt": "a hen"})
+    assert (drawing.steps, drawing.guidance) == (20, 4)
+
+
+def test_a_lora_is_not_a_model(load, tmp_path):
+    save_file({"lora_unet_mid_block.lora_down.weight": np.zeros((1, 1))}, tmp_path / "style.safetensors")
+    with pytest.raises(InferqError, match="holds a LoRA"):
+        load(tmp_path / "style.safetensors")

@@ -36,7 +36,7 @@ _libc = ctypes.CDLL(None)
 
 
 class NativeModel:
-    def __init__(self, files: dict[str, Path], threads: int) -> None:
+    def __init__(self, files: dict[str, Path], model_name: str, threads: int) -> None:
         """`files` are named as the library names them: model, diffusion_model, vae, t5xxl and so on."""
         self._log: list[tuple[int, str]] = []
         self._on_step: Callable[[int], None] = lambda step: None
@@ -58,7 +58,7 @@ class NativeModel:
         if not sd.sd_ctx_supports_image_generation(self._context):
             raise InferqError("This model makes videos, not images.")
         load_log = "".join(text for _, text in self._log)
-        self.family = recognise(load_log)
+        self.family = recognise(load_log, model_name)
         self.device = "cpu" if "Using CPU backend" in load_log else "gpu"
 
     def draw(self, drawing: Drawing, report: Callable[[Progress], None]) -> list[bytes]:

@@ -104,6 +104,8 @@ class Checkpoint:
             **self.options,
             "dtype": dtype,
             "generation_config": GenerationConfig(),
+            # Later releases would download code from the hub, chosen for the device that the weights are read on.
+            "use_kernels": False,
             # Both are for the report, which is checked below.
             "output_loading_info": True,
             "ignore_mismatched_sizes": True,

@@ -92,8 +92,8 @@ def awq(config: Mapping[str, Any]) -> Decoder:
 def _decode_awq(packed: Tensor, packed_zeros: Tensor, scales: Tensor) -> Tensor:
     """All three are inputs, or groups of inputs, by outputs."""
     values, zeros = (_unpack(words, 4).unflatten(1, (-1, 8))[..., _AWQ_ORDER] for words in (packed, packed_zeros))
-    groups: Tensor = values.flatten(1).unflatten(0, (len(scales), -1)) - zeros.flatten(1)[:, None]
-    return (groups * scales.float()[:, None]).flatten(0, 1).T
+    groups: Tensor = values.flatten(1).unflatten(0, (len(scales), -1)).float()
+    return groups.sub_(zeros.flatten(1)[:, None]).mul_(scales[:, None]).flatten(0, 1).T
 
 
 def gptq(config: Mapping[str, Any]) -> Decoder:
@@ -122,7 +122,7 @@ def _decode_gptq(packed: Tensor, packed_zeros: Tensor, scales: Tensor, groups: T
         zeros = _unpack(packed_zeros.view(torch.int32) + (2**32 - 1) // (2**bits - 1), bits)
     if groups is None:
         groups = torch.arange(len(scales)).repeat_interleave(values.shape[1] // len(scales))
-    return (values[:, : len(groups)] - zeros.T[:, groups]) * scales.float().T[:, groups]
+    return values.T[: len(groups)].float().sub_(zeros[groups]).mul_(scales[groups]).T
 
 
 def compressed_tensors(config: Mapping[str, Any]) -> Decoder:
@@ -177,9 +177,11 @@ def bitsandbytes(_: Mapping[str, Any]) -> Decoder:
 
 def _unpack(words: Tensor, bits: int) -> Tensor:
     """Each row is a stream of fields, lowest bit first. A field may straddle two bytes."""
-    data = torch.nn.functional.pad(words.flatten().view(torch.uint8).view(len(words), -1), (0, 1)).int()
-    pairs: Tensor = data[:, :-1] | (data[:, 1:] << 8)
-    starts = torch.arange(0, 8 * pairs.shape[1] - bits + 1, bits, dtype=torch.int32)
+    data = words.flatten().view(torch.uint8).view(len(words), -1)
+    if not 8 % bits:
+        return torch.stack([(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(1)
+    pairs: Tensor = data.int() | (data.roll(-1, 1).int() << 8)
+    starts = torch.arange(0, 8 * data.shape[1] - bits + 1, bits, dtype=torch.int32)
     return (pairs[:, starts // 8] >> (starts % 8)) & (2**bits - 1)
 
 

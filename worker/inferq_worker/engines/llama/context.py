@@ -41,6 +41,19 @@ class Context:
         vocab: Any = llama_cpp.llama_model_get_vocab(model.pointer)
         self._width = llama_cpp.llama_vocab_n_tokens(vocab)
         self._batch = _Batch(self.batch_tokens, slots)
+        self._needs_every_row = False
+
+    def check_rows(self) -> None:
+        """Some of llama.cpp's designs, such as CogVLM, return a pass's first rows of logits whichever are asked for.
+
+        Such a model is then asked for every row. Slot 0 must be empty.
+        """
+        both = self._decode([Feed(0, 0, [0, 1], logits=2)]).copy()
+        self.remove(0)
+        last = self._decode([Feed(0, 0, [0, 1], logits=1)])
+        self.remove(0)
+        from_first, from_last = np.linalg.norm(both - last, axis=1)
+        self._needs_every_row = bool(from_first < from_last)
 
     def decode(self, feeds: Sequence[Feed]) -> Logits:
         """Append text tokens. The result may be llama.cpp's own buffer, which lasts until the next pass."""
@@ -77,13 +90,15 @@ class Context:
         return int(llama_cpp.llama_state_seq_get_size(self.handle.pointer, slot))
 
     def _pass(self, tokens: list[int], positions: list[int], slots: list[int], outputs: NDArray[np.int8]) -> Logits:
+        asked = np.ones_like(outputs) if self._needs_every_row and outputs.any() else outputs
         if tokens:
-            batch = self._batch.fill(tokens, positions, slots, outputs)
+            batch = self._batch.fill(tokens, positions, slots, asked)
             if status := llama_cpp.llama_decode(self.handle.pointer, batch):
                 raise RuntimeError(f"llama_decode returned {status}: {take_reason()}")
-        if not (rows := np.count_nonzero(outputs)):
+        if not (rows := np.count_nonzero(asked)):
             return np.empty((0, self._width), np.float32)
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle.pointer), (int(rows), self._width))
+        logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits(self.handle.pointer), (int(rows), self._width))
+        return logits if asked is outputs else logits[outputs == 1]
 
 
 class _Batch:

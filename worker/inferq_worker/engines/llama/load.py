@@ -56,6 +56,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
         threads=share.threads,
         gpu=gpu,
     )
+    context.check_rows()
     return TextModel(
         LlamaEngine(context, sizes, projector),
         vocabulary,

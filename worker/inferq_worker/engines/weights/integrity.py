@@ -37,14 +37,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def _holds_its_tensors(path: Path) -> bool:
+def tensor_table(path: Path) -> dict[str, int]:
+    """A safetensors file's tensors, and where in the file each ends."""
     with path.open("rb") as file:
         header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > _MAX_SAFETENSORS_HEADER_BYTES:
-            return False
-        try:
-            header = json.loads(file.read(header_bytes))
-            ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
-        except (AttributeError, LookupError, TypeError, ValueError):
-            return False
-    return path.stat().st_size >= 8 + header_bytes + max(ends, default=0)
+        header = json.loads(file.read(min(header_bytes, _MAX_SAFETENSORS_HEADER_BYTES)))
+    return {name: 8 + header_bytes + at["data_offsets"][1] for name, at in header.items() if name != "__metadata__"}
+
+
+def _holds_its_tensors(path: Path) -> bool:
+    try:
+        return path.stat().st_size >= max(tensor_table(path).values())
+    except (AttributeError, LookupError, TypeError, ValueError):
+        return False
