@@ -31,6 +31,7 @@ END, TURN, ANSWER, PAUSE, TOOL_CALLS = range(len(TOKENS) - len(CONTROLS), len(TO
 TEMPLATE = (
     "{% for m in messages %}"
     "{% if m.role == 'system' and not loop.first %}{{ raise_exception('System messages must come first') }}{% endif %}"
+    "{% if m.name == 'nobody' %}{{ raise_exception('Nobody may speak') }}{% endif %}"
     "<|turn|>{{ m.role }}: {{ m.content }}"
     "{% endfor %}<|answer|>"
 )

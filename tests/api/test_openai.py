@@ -77,7 +77,7 @@ def test_fields_that_ask_for_nothing_are_accepted(stack):
         (chat("x", top_p=2), "top_p"),
         (chat("x" * 9000), r"9012 tokens.*8192"),
         (chat("x" * 900_000), r"at least \d+ tokens.*8192"),
-        (chat(messages=[{"role": "user", "content": "a"}, {"role": "system", "content": "b"}]), "must come first"),
+        (chat(messages=[{"role": "user", "content": "a", "name": "nobody"}]), "Nobody may speak"),
     ],
     ids=["field", "long", "huge", "template"],
 )

@@ -10,12 +10,10 @@ from inferq_shared.errors import InferqError
 from inferq_shared.protocol.kinds import CHAT
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import TextModel
-from inferq_worker.text.output.tool_formats import HERMES, LLAMA_3, MISTRAL, MISTRAL_LIST
 from inferq_worker.text.picture import Tile
 from inferq_worker.text.prompts.prompt import PromptFormat
-from inferq_worker.text.prompts.template import ChatTemplate
 from scripted import TEMPLATE, TOKENS, Engine, Vocabulary
-from templates import HERMES_CALL, LLAMA_CALL, MISTRAL_CALL, MISTRAL_LIST_CALL, template_with_calls
+from templates import HERMES_CALL, LLAMA_CALL, MISTRAL_CALL, template_with_calls
 
 USER = {"role": "user", "content": "Hi"}
 TOOLS = [{"type": "function", "function": {"name": "f", "description": "Does", "parameters": {"type": "object"}}}]
@@ -44,21 +42,10 @@ def result(n):
     return {"role": "tool", "tool_call_id": str(n), "content": f"result {n}"}
 
 
-@pytest.mark.parametrize(
-    ("template", "expected"),
-    [
-        (template_with_calls(HERMES_CALL), HERMES),
-        (template_with_calls(LLAMA_CALL), LLAMA_3),
-        (template_with_calls(MISTRAL_CALL), MISTRAL),
-        (template_with_calls(MISTRAL_LIST_CALL), MISTRAL_LIST),
-        (template_with_calls('<tool_call><function={{ f.name }}>{{ f["arguments"] }}</tool_call>'), None),
-        (template_with_calls("{# ipython #}{{ f.name }}({{ f.arguments }})"), None),
-        (template_with_calls(HERMES_CALL, tools="()"), None),
-    ],
-    ids=["hermes", "llama", "mistral", "mistral list", "xml", "python", "tools not shown"],
-)
-def test_the_tool_format_is_the_one_that_the_template_writes(template, expected):
-    assert ChatTemplate(template, {}).tool_format == expected
+def test_a_template_that_writes_calls_but_shows_no_tools_has_them_described_in_its_own_format():
+    text = prompt(template_with_calls(MISTRAL_CALL, tools="()"), USER, calls("{}"), result(0), tools=TOOLS)
+    assert "write:\n[TOOL_CALLS]the function's name[ARGS]{its arguments as JSON}<|turn|>user" in text
+    assert "assistant: [TOOL_CALLS]f[ARGS]{}<|turn|>tool: result 0" in text
 
 
 @pytest.mark.parametrize("tools", ["tools", "(tools + [0] if tools is not none else ())"])

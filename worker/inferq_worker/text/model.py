@@ -80,6 +80,7 @@ class Vocabulary(ABC):
         end_tokens: Collection[int],
         start_token: int | None = None,
         pads_first_word: bool = False,
+        added: Collection[int] = (),
     ) -> None:
         # Each token's bytes. For a control token, its spelling, such as "<|im_end|>", or nothing.
         self.pieces = pieces
@@ -90,10 +91,16 @@ class Vocabulary(ABC):
         self.start_token = start_token
         # SentencePiece spells a text's first word with a space that is not part of the text.
         self.pads_first_word = pads_first_word
+        # Tokens that are not control tokens, but are found in any text before it is split, such as Qwen's "<think>".
+        self.added = frozenset(added)
 
     @abstractmethod
     def encode(self, text: str, *, controls: bool) -> list[int]:
         """Adds no BOS. With `controls` off, a control token's spelling is ordinary text. Any thread may call it."""
+
+    def parse_response(self, text: str, response_template: Mapping[str, Any], tools: list[Any]) -> Mapping[str, Any]:
+        """The message that a whole text spells, by the tokenizer's own parser. Empty if there is none, or it fails."""
+        return {}
 
 
 class Vision(Protocol):

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from llguidance import LLMatcher
 
@@ -12,8 +12,13 @@ from inferq_shared.limits import MAX_GRAMMAR_CHARS, MAX_REFERENCE_DEPTH, MAX_REG
 from inferq_shared.protocol.text.messages import Function
 from inferq_shared.protocol.text.requests import ChatRequest, Schema, TextRequest
 
-# Fixed white space: a model cannot stall on it, and more of the answer is forced.
-_JSON_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+Spacing = Literal["spaced", "compact", "indented"]
+# Fixed or bounded white space: a model cannot stall on it, and more of the answer is forced.
+_JSON_STYLES: dict[Spacing, Schema] = {
+    "spaced": {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+    "compact": {"whitespace_flexible": False, "item_separator": ",", "key_separator": ":"},
+    "indented": {"whitespace_pattern": r"\n {0,40}", "item_separator": ",", "key_separator": ": "},
+}
 _SHOWN_CHARS = 400
 # With any of these, a schema may allow properties that it does not list.
 _OPENING_KEYWORDS = {"additionalProperties", "patternProperties", "minProperties", "$ref", "allOf", "anyOf", "oneOf"}
@@ -45,8 +50,8 @@ def content_rule(request: TextRequest) -> Rule | None:
     return rules[0] if rules else None
 
 
-def argument_rules(request: TextRequest) -> dict[str, Rule]:
-    """A rule for each callable function's arguments. None at all if calls are left to the model."""
+def argument_schemas(request: TextRequest) -> dict[str, Schema]:
+    """What each callable function's arguments are held to. None at all if calls are left to the model."""
     if not isinstance(request, ChatRequest):
         return {}
     functions = request.callable_functions
@@ -57,7 +62,8 @@ def argument_rules(request: TextRequest) -> dict[str, Rule]:
 
 def require_compilable(request: TextRequest) -> None:
     total_chars = 0
-    for rule in filter(None, [content_rule(request), *argument_rules(request).values()]):
+    arguments = [_json(f"tools.{name}.parameters", schema) for name, schema in argument_schemas(request).items()]
+    for rule in filter(None, [content_rule(request), *arguments]):
         total_chars += len(rule.lark)
         _require_within(rule.param, "the length of all constraints", total_chars, MAX_GRAMMAR_CHARS)
         if problem := _problem(rule.lark):
@@ -69,14 +75,18 @@ def literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
-def _arguments(function: Function, required: bool) -> Rule:
+def json_lark(schema: Schema, spacing: Spacing = "spaced") -> str:
+    return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLES[spacing]}, ensure_ascii=False)}"
+
+
+def _arguments(function: Function, required: bool) -> Schema:
     schema = {"type": "object", **(function.parameters if required or function.strict else {})}
     listed, needed = schema.get("properties"), schema.get("required", [])
     all_listed = isinstance(listed, dict) and isinstance(needed, list) and set(map(str, needed)) <= set(listed)
     # JSON Schema allows further properties by default, but a function fails on an argument that it lacks.
     if all_listed and not _OPENING_KEYWORDS & schema.keys():
         schema["additionalProperties"] = False
-    return _json(f"tools.{function.name}.parameters", schema)
+    return schema
 
 
 def _json(param: str, schema: Schema) -> Rule:
@@ -90,7 +100,7 @@ def _json(param: str, schema: Schema) -> Rule:
             if isinstance(pattern, str):
                 _require_within(param, "a pattern's length", len(pattern), MAX_REGEX_CHARS)
     _require_within(param, "the total depth of the references", sum(deepest.values()), MAX_REFERENCE_DEPTH)
-    return Rule(param, f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLE}, ensure_ascii=False)}")
+    return Rule(param, json_lark(schema))
 
 
 def _objects(value: Any, depth: int, base: Schema) -> Iterator[tuple[Schema, int, Schema]]:

@@ -30,13 +30,15 @@ class LlamaVocabulary(Vocabulary):
         self._runs = _RUNS if llama_cpp.llama_vocab_type(vocab) == llama_cpp.LLAMA_VOCAB_TYPE_BPE else []
         tokens = range(llama_cpp.llama_vocab_n_tokens(vocab))
         pieces = [self._piece(token) for token in tokens]
+        attributes = [llama_cpp.llama_vocab_get_attr(vocab, token) for token in tokens]
         bos, eos = llama_cpp.llama_vocab_bos(vocab), llama_cpp.llama_vocab_eos(vocab)
         super().__init__(
             pieces,
-            controls=[token for token in tokens if llama_cpp.llama_vocab_get_attr(vocab, token) & _CONTROL],
+            controls=[token for token in tokens if attributes[token] & _CONTROL],
             end_tokens=[token for token in tokens if llama_cpp.llama_vocab_is_eog(vocab, token)],
             start_token=bos if bos >= 0 and llama_cpp.llama_vocab_get_add_bos(vocab) else None,
             pads_first_word=pieces[self.encode("a", controls=False)[0]].startswith(b" "),
+            added=[token for token in tokens if attributes[token] & llama_cpp.LLAMA_TOKEN_ATTR_USER_DEFINED],
         )
         self.template_variables = {
             name: pieces[token].decode(errors="replace") if token >= 0 else ""

@@ -6,20 +6,20 @@ of its path as far as the token at which it parts from all the others.
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from functools import lru_cache
-from itertools import takewhile
 
 import numpy as np
 from numpy.typing import NDArray
 
 from inferq_shared.errors import InferqError
-from inferq_worker.text.decoding.grammar import Thinking
 from inferq_worker.text.decoding.sampler import likeliest
 from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.sequence import Sequence
-from inferq_worker.text.model import Logits, Vocabulary
-from inferq_worker.text.output.reasoning import OPEN
+from inferq_worker.text.formats.answer import AnswerFormat, Section, Start
+from inferq_worker.text.formats.notation import shared_start
+from inferq_worker.text.markers import Markers
+from inferq_worker.text.model import Logits
 
 # A node this much less likely than the best choice found is not computed. Its choices share its probability evenly.
 _NEGLIGIBLE = math.log(1e-3)
@@ -51,31 +51,30 @@ class Probe(Scheduled):
 
 
 class Chooser:
-    def __init__(self, vocabulary: Vocabulary, encode: Callable[[str], list[int]], context_tokens: int) -> None:
-        self._vocabulary = vocabulary
-        self._encode = lru_cache(8192)(encode)
+    def __init__(self, markers: Markers, form: AnswerFormat, context_tokens: int) -> None:
+        self._markers = markers
+        self._format = form
+        self._encode = lru_cache(8192)(markers.encode_text)
         self._context_tokens = context_tokens
 
     def longest(self, choices: list[str]) -> int:
-        """The tokens that the longest choice takes, with the space or line breaks before it."""
-        return 2 + max(len(self._encode(choice)) for choice in choices)
+        """The tokens that the longest choice takes, with the white space and markers before it."""
+        return 2 + len(self._lead(Start())) + max(len(self._encode(choice)) for choice in choices)
 
-    def rounds(self, answer: Sequence, choices: list[str], thinking: Thinking, padded: bool) -> Rounds:
-        """`padded`: the answer starts with a space to drop."""
-        reasons = thinking == "opened"
-        if thinking == "maybe":
-            yield from _run(answer, probe := Probe(answer, [], []))
-            first = b"".join(self._vocabulary.pieces[(token := probe.likeliest or 0) : token + 1]).strip()
-            if reasons := bool(first) and (OPEN.encode().startswith(first) or first.startswith(OPEN.encode())):
-                answer.force(self._encode(OPEN))
-        if reasons and not answer.ended:
+    def rounds(self, answer: Sequence, choices: list[str], start: Start | None, padded: bool) -> Rounds:
+        """`start`: None for a raw prompt. `padded`: the answer starts with a space to drop."""
+        section = start.reasoning if start and start.may_reason else None
+        if start and section and start.place == "before" and not (yield from self._opens(answer, section, start)):
+            section = None
+        if section and not answer.ended:
             yield [answer]
         if len(answer.tokens) + self.longest(choices) > self._context_tokens:
             answer.finish_reason = "length"
         if answer.ended:
             return
-        lead = self._encode("\n\n") if reasons else []
-        paths = [lead + self._encode(f" {choice}" if padded and not reasons else choice) for choice in choices]
+        lead = self._lead(start, section) if start else []
+        spaced = padded and not section and not lead
+        paths = [lead + self._encode(f" {choice}" if spaced else choice) for choice in choices]
         scores = yield from _search(answer, paths)
         if not np.isfinite(scores.max()):
             raise InferqError("The model gives none of the choices any probability.", "engine_error")
@@ -85,11 +84,30 @@ class Chooser:
             {"choice_probabilities": dict(zip(choices, (weights / weights.sum()).tolist(), strict=True))}
         )
 
+    def _lead(self, start: Start, reasoned: Section | None = None) -> list[int]:
+        """What the model's format has before the content."""
+        content = self._format.content
+        text = reasoned.closer.removeprefix(reasoned.closer.rstrip()) if reasoned else ""
+        if start.place != "content" and (content.marked or not reasoned):
+            text += content.opener
+        return self._markers.encode(text, continues=True)
+
+    def _opens(self, answer: Sequence, reasoning: Section, start: Start) -> Generator[list[Scheduled], None, bool]:
+        """Open the reasoning if that is likeliest where its opener parts from the content's."""
+        pieces, opener = self._markers.vocabulary.pieces, self._markers.encode(reasoning.opener, continues=True)
+        shared = shared_start(opener, self._lead(start))
+        yield from _run(answer, probe := Probe(answer, shared, []))
+        rest = b"".join(pieces[token] for token in opener[len(shared) :]).strip()
+        first = b"".join(pieces[(token := probe.likeliest or 0) : token + 1]).strip()
+        if opens := bool(first) and (rest.startswith(first) or first.startswith(rest)):
+            answer.force(opener)
+        return opens
+
 
 def _search(answer: Sequence, paths: list[list[int]]) -> Generator[list[Scheduled], None, NDArray[np.float64]]:
     """Each path's log probability, less that of the tokens that all of them begin with."""
     scores, best = np.zeros(len(paths)), -math.inf
-    common = sum(1 for _ in takewhile(lambda tokens: len(set(tokens)) == 1, zip(*paths, strict=False)))
+    common = len(shared_start(*paths))
     # Each node: its depth, and the paths through it, which all have its score so far.
     frontier = [(common, list(range(len(paths))))]
     while frontier:

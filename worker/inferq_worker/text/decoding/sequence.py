@@ -31,6 +31,7 @@ class Sequence(Scheduled):
         output: Output | None = None,
         grammar: Grammar | None = None,
         visible_controls: Collection[int] = (),
+        end_tokens: Collection[int] | None = None,
         only_reasons: bool = False,
     ) -> None:
         context = model.engine.context_tokens
@@ -48,7 +49,7 @@ class Sequence(Scheduled):
 
         chat = isinstance(request, ChatRequest)
         self._vocabulary = model.vocabulary
-        self._end_tokens = frozenset() if request.ignore_eos else model.vocabulary.end_tokens
+        self._end_tokens = () if request.ignore_eos else end_tokens or model.vocabulary.end_tokens
         self._visible_controls = visible_controls
         self._padded = chat and model.vocabulary.pads_first_word
         self._output = output or Output()

@@ -1,153 +1,226 @@
-"""Separates tool calls from the rest of an answer. It reads a character at a time, so no split can matter."""
+"""Separates tool calls from the rest of an answer."""
 
-import json
-import re
 import secrets
-from collections.abc import Collection
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any
 
-import regex
+from pydantic_core import from_json
 
 from inferq_shared.protocol.jobs import Json
-from inferq_worker.text.output.stops import partial_match
-from inferq_worker.text.output.tool_formats import ToolFormat
+from inferq_shared.protocol.text.requests import Schema
+from inferq_worker.text.formats.answer import Section
+from inferq_worker.text.formats.calls import CallFormat, Envelope
+from inferq_worker.text.formats.notation import PLACEHOLDER, atoms, either, to_pattern
+from inferq_worker.text.output.pairs import PairMarkers, PairReader
+from inferq_worker.text.output.reader import Match, Reader, Reading, Trimmed, group, read_part
+from inferq_worker.text.output.sections import BREAK
+from inferq_worker.text.output.values import read_value, to_json
 
-# The usual start of a call, after which its arguments can be streamed. Any other order is parsed when complete.
-_HEAD = re.compile(
-    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]+)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{'
-)
-# Text that is held back is read again for each character, so endless white space would take quadratic time.
-_MAX_GAP_CHARS = 256
-
-
-class _Object:
-    """Follows the nesting of a JSON object whose first brace has been read."""
-
-    def __init__(self) -> None:
-        self.text = "{"
-        self.depth = 1
-        self._in_string = False
-        self._escaped = False
-
-    def add(self, char: str) -> None:
-        self.text += char
-        if self._escaped:
-            self._escaped = False
-        elif self._in_string:
-            self._escaped, self._in_string = char == "\\", char != '"'
-        else:
-            self._in_string = char == '"'
-            self.depth += (char in "{[") - (char in "}]")
+_MEMBER = r'\s*,?\s*"(?P<key>[^"\\]*)"\s*:\s*(?P<rest>\S)'
+# Models confuse these.
+_ARGUMENTS_KEYS = ("arguments", "parameters")
+_INVALID = object()
 
 
-class ToolCalls:
-    def __init__(self, tool_format: ToolFormat, names: Collection[str], parallel: bool) -> None:
-        self._format = tool_format
-        self._names = names
+class ToolCalls(ABC):
+    """Turns text into deltas of content and of calls."""
+
+    def __init__(self, parallel: bool) -> None:
         self._parallel = parallel
-        markers = "|".join(regex.escape(marker) for marker in (tool_format.opener, tool_format.closer) if marker)
-        self._filler = regex.compile(rf"(?:{markers}|[\s,;\[\]])*")
-        named = r"(?:(?P<name>[\w.:-]+)(?:\[CALL_ID\]\w+)?\[ARGS\])?" if tool_format.opener == "[TOOL_CALLS]" else ""
-        # What may come between a marker, or a call, and the next call's first brace.
-        self._lead = regex.compile(self._filler.pattern + named + r"\{")
-        self._expecting = tool_format.bare
-        self._after_call = False
-        self._gap = ""
-        self._object: _Object | None = None
-        # Within the object: the depth at which the arguments end, while they are being streamed.
-        self._arguments_depth: int | None = None
-        self._opened = False
+        self._reader = Reader()
+        self._content = Trimmed(self._add_content)
         self._deltas: list[Json] = []
+        self._reading = self._read()
         self.count = 0
         self.stopped = False
 
     def push(self, text: str, *, last: bool = False) -> list[Json]:
-        for char in text:
-            if self.stopped:
-                break
-            if self._object:
-                self._read_object(self._object, char)
-            elif self._expecting:
-                self._read_lead(char)
-            else:
-                self._read_text(char)
-        if last and not self._opened and not self.stopped:
-            self._pass_as_text(self._object.text if self._object else "")
+        self._reader.feed(text, last)
+        next(self._reading, None)
+        if last and not self.stopped:
+            self._content.add(self._reader.rest())
+            self._content.flush()
         deltas, self._deltas = self._deltas, []
         return deltas
 
-    def _read_text(self, char: str) -> None:
-        text, opener = self._gap + char, self._format.opener
-        self._expecting = text.endswith(opener)
-        # White space before a call is dropped with its marker.
-        certain = len(text[: -len(opener) if self._expecting else partial_match(text, opener)].rstrip())
-        certain = max(certain, len(text) - _MAX_GAP_CHARS)
-        self._add_content(text[:certain])
-        self._gap = text[certain:]
+    @abstractmethod
+    def _read(self) -> Reading[None]: ...
 
-    def _read_lead(self, char: str) -> None:
-        lead = self._lead.fullmatch(self._gap + char, partial=True)
-        if not lead or len(self._gap) > 2 * _MAX_GAP_CHARS:
-            self._pass_as_text("")
-            self._read_text(char)
-        elif lead.partial:
-            self._gap += char
-        else:
-            self._object = _Object()
-            if name := lead.groupdict().get("name"):
-                self._open_call(name, "{", arguments_depth=0)
-
-    def _read_object(self, call: _Object, char: str) -> None:
-        call.add(char)
-        if self._arguments_depth is not None:
-            self._add_arguments(char)
-            if call.depth == self._arguments_depth:
-                self._arguments_depth = None
-        elif char == "{" and not self._opened and (head := _HEAD.fullmatch(call.text)) and self._is_call(head[1]):
-            self._open_call(head[1], "{", arguments_depth=1)
-        if call.depth == 0:
-            if self._opened or self._add_whole_call(call.text):
-                self._gap, self._after_call, self.stopped = "", True, not self._parallel
-            else:
-                self._pass_as_text(call.text)
-            self._object, self._opened = None, False
-
-    def _add_whole_call(self, text: str) -> bool:
-        try:
-            call = json.loads(text)
-            name, arguments = call["name"], call.get("arguments", call.get("parameters", {}))
-            arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-            f"{name}{arguments}".encode()
-        except (ValueError, KeyError, RecursionError):
-            return False
-        if is_call := isinstance(name, str) and self._is_call(name):
-            self._open_call(name, arguments, arguments_depth=None)
-        return is_call
-
-    def _is_call(self, name: str) -> bool:
-        """With no marker, a JSON answer that happens to have a name is not a call."""
-        return name in self._names or self._format.opener in self._gap
-
-    def _open_call(self, name: str, arguments: str, arguments_depth: int | None) -> None:
+    def _open_call(self, name: str) -> None:
+        self._content.strip()
         call = {"index": self.count, "id": f"call_{secrets.token_hex(12)}", "type": "function"}
         self._deltas.append({"tool_calls": [{**call, "function": {"name": name, "arguments": ""}}]})
         self.count += 1
-        self._opened, self._arguments_depth = True, arguments_depth
-        self._add_arguments(arguments)
+
+    def _add_whole_call(self, name: str, arguments: Any) -> None:
+        text = arguments if isinstance(arguments, str) else to_json(arguments)
+        self._open_call(name)
+        self._add_arguments(text)
 
     def _add_arguments(self, text: str) -> None:
+        if not (text := text.replace(BREAK, "")):
+            return
         if self._deltas and "tool_calls" in self._deltas[-1] and "id" not in self._deltas[-1]["tool_calls"][0]:
             self._deltas[-1]["tool_calls"][0]["function"]["arguments"] += text
         else:
             self._deltas.append({"tool_calls": [{"index": self.count - 1, "function": {"arguments": text}}]})
 
-    def _pass_as_text(self, text: str) -> None:
-        """What looked like the start of a call was text after all."""
-        filler = self._filler.match(self._gap)
-        self._add_content(self._gap[filler.end() if filler and self._after_call else 0 :] + text)
-        self._gap, self._expecting, self._after_call = "", False, False
-
     def _add_content(self, text: str) -> None:
+        if not (text := text.replace(BREAK, "")):
+            return
         if self._deltas and "content" in self._deltas[-1]:
             self._deltas[-1]["content"] += text
-        elif text:
+        else:
             self._deltas.append({"content": text})
+
+
+class CallMarkers:
+    """A format's regular expressions. Each that begins a call ends just before its JSON or its first argument."""
+
+    def __init__(self, form: CallFormat, ends: tuple[str, ...] = (), strict: bool = False) -> None:
+        """`strict`: a grammar holds the calls to their schemas, so what it takes for text must stay text."""
+        self.envelope = form.envelope
+        self.pairs = form.pairs and PairMarkers(form, form.pairs)
+        follows = either([self.pairs.before, self.pairs.end]) if self.pairs else r"\{"
+        rest = rf"\s*(?P<rest>{follows})"
+        heads = [self.envelope.before if self.envelope else form.head, *form.other_heads]
+        own = f"(?:{'|'.join(to_pattern(form.opener + head) for head in heads)}){rest}"
+        own = f"(?P<unmarked>{own})" if form.unmarked else own
+        tolerated = [] if strict else [f"(?:{pattern}){rest}" for pattern in form.tolerated]
+        self.anywhere = either([*tolerated, "" if form.bare else own, f"(?P<break>{BREAK})"])
+        self.at_start = rf"\s*{own}" if form.bare else ""
+        further = [to_pattern((form.between or "") + head) + rest for head in heads]
+        further += [rf"(?P<unmarked>[,;]?{rest})"] if self.envelope and not strict else []
+        self.after_call = rf"\s*{either([f'(?P<unmarked>{p})' if form.unmarked else p for p in further])}"
+        tail = self.envelope.after if self.envelope else self.pairs.rest_of_tail if self.pairs else form.tail
+        self.tail, self.closer = _steps(tail), _steps(form.closer)
+        self.ends = rf"\s*{either(map(to_pattern, ends))}" if ends else ""
+
+
+def _steps(text: str) -> list[str]:
+    return [
+        r"\s*" + (r"[\w-]+(?P<rest>[^\w-])" if PLACEHOLDER.fullmatch(atom) else to_pattern(atom))
+        for atom in atoms(text)
+        if not atom.isspace()
+    ]
+
+
+class FormattedCalls(ToolCalls):
+    """Calls in a known format, whose arguments stream."""
+
+    def __init__(self, markers: CallMarkers, parameters: Mapping[str, Schema], parallel: bool) -> None:
+        super().__init__(parallel)
+        self._markers = markers
+        self._parameters = parameters
+
+    def _read(self) -> Reading[None]:
+        markers, reader = self._markers, self._reader
+        expected = markers.at_start
+        while True:
+            found = (yield from reader.take(expected)) if expected else None
+            if not found and expected is markers.after_call:
+                yield from self._skip(markers.closer)
+                yield from self._skip([markers.ends] if markers.ends else [])
+            if not (found := found or (yield from reader.until(markers.anywhere, self._content.add))):
+                return
+            if group(found, "break"):
+                expected = markers.at_start
+            elif not (yield from self._call(found)):
+                expected = ""
+            elif self._parallel:
+                yield from self._skip(markers.tail)
+                expected = markers.after_call
+            else:
+                self.stopped = True
+                return
+
+    def _skip(self, steps: list[str]) -> Reading[None]:
+        for step in steps:
+            if not (yield from self._reader.take(step)):
+                return
+
+    def _call(self, head: Match) -> Reading[bool]:
+        """Returns whether a whole call was read. What turns out not to be a call becomes content."""
+        markers = self._markers
+        if markers.envelope:
+            return (yield from self._enveloped(head, markers.envelope))
+        if not self._is_call(head, name := head["name"]):
+            self._content.add(read_part(head))
+            return False
+        self._open_call(name)
+        if not markers.pairs:
+            return (yield from read_value(self._reader, self._add_arguments))
+        parameters = self._parameters.get(name, {})
+        return (yield from PairReader(self._reader, markers.pairs, parameters, self._add_arguments).read())
+
+    def _enveloped(self, head: Match, envelope: Envelope) -> Reading[bool]:
+        """The arguments stream if the name comes before them. Any other order is parsed when complete."""
+        reader, keys = self._reader, (envelope.arguments_key, *_ARGUMENTS_KEYS)
+        yield from reader.take(r"\{")
+        texts, opened = [read_part(head), "{"], False
+        members: Json = {}
+        while found := (yield from reader.take(_MEMBER)):
+            name = members.get(envelope.name_key)
+            if not opened and found["key"] in keys and found["rest"] == "{" and self._is_call(head, name):
+                self._open_call(str(name))
+                if not (opened := (yield from read_value(reader, self._add_arguments))):
+                    return False
+                continue
+            value: list[str] = []
+            yield from read_value(reader, value.append)
+            texts += [read_part(found), *value]
+            members[found["key"]] = _loads("".join(value))
+        closed = yield from reader.take(r"\s*\}")
+        name, arguments = members.get(envelope.name_key), next((members[k] for k in keys if k in members), None)
+        if not opened and closed and self._is_call(head, name) and arguments is not _INVALID:
+            self._add_whole_call(str(name), {} if arguments is None else arguments)
+        elif not opened:
+            self._content.add("".join(texts) + (closed[0] if closed else ""))
+            return False
+        return True
+
+    def _is_call(self, head: Match, name: object) -> bool:
+        """With no marker, an answer that happens to have a name is not a call."""
+        return isinstance(name, str) and (name in self._parameters or not group(head, "unmarked"))
+
+
+def _loads(text: str) -> Any:
+    with suppress(ValueError):
+        to_json(value := from_json(text.replace(BREAK, "")))
+        return value
+    return _INVALID
+
+
+class ShippedCalls(ToolCalls):
+    """Calls that the tokenizer's own parser reads, each when it is complete."""
+
+    def __init__(self, section: Section, parse: Callable[[str], Mapping[str, Any]], parallel: bool) -> None:
+        super().__init__(parallel)
+        self._section = section
+        self._parse = parse
+
+    def _read(self) -> Reading[None]:
+        while not self.stopped and (opener := (yield from self._reader.until(self._section.opens, self._content.add))):
+            texts = [opener[0]]
+            closer = yield from self._reader.until(self._section.closes, texts.append)
+            text = ("".join(texts) + (closer[0] if closer else self._reader.rest())).replace(BREAK, "")
+            if not (calls := _functions(self._parse(text).get("tool_calls"))):
+                self._content.add(text)
+            for function in calls if self._parallel else calls[:1]:
+                self._add_whole_call(function["name"], function.get("arguments") or {})
+            self.stopped = bool(calls) and not self._parallel
+
+
+def _functions(parsed: Any) -> list[Json]:
+    """A response template may give a call, a list of calls, or a list of such lists."""
+    if isinstance(parsed, list):
+        return [function for item in parsed for function in _functions(item)]
+    function = parsed.get("function", parsed) if isinstance(parsed, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        return []
+    with suppress(ValueError):
+        to_json(function).encode()
+        return [function]
+    return []

@@ -1,10 +1,9 @@
 """A chat request's messages and tools, in the shape that the model's template wants."""
 
-import hashlib
-import itertools
 import json
-from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import suppress
+from itertools import count, groupby
 from typing import Any
 
 from pydantic_core import from_json
@@ -12,7 +11,13 @@ from pydantic_core import from_json
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.text.messages import Function, Message, TextPart, ToolCall
 from inferq_shared.protocol.text.requests import THINKING_SUFFIX, ChatRequest
-from inferq_worker.text.prompts.template import ChatTemplate
+from inferq_worker.text.discovery.chat_format import ChatFormat
+from inferq_worker.text.discovery.template import thinking_options
+from inferq_worker.text.formats.calls import HERMES
+from inferq_worker.text.formats.notation import TAG
+from inferq_worker.text.markers import Markers
+from inferq_worker.text.prompts.history import native_calls, spelled_out_calls
+from inferq_worker.text.prompts.instructions import add_instruction, place_instructions
 
 _TOOLS_PROMPT = """You can call these functions:
 <tools>
@@ -20,128 +25,105 @@ _TOOLS_PROMPT = """You can call these functions:
 </tools>
 
 To call one, write:
-<tool_call>
-{{"name": "the function's name", "arguments": {{its arguments as JSON}}}}
-</tool_call>"""
-# Content is a list of these and of strings until the last step.
-_IMAGE = {"type": "image"}
+{example}"""
 
 
-def to_conversation(
-    request: ChatRequest, template: ChatTemplate, system_prompt: str | None, image_text: str | None
-) -> tuple[list[Json], list[Json] | None]:
-    """Messages and tools. An image becomes `image_text`, or if that is None is left for the template to place."""
-    short_ids = bool(template.tool_format and template.tool_format.short_ids)
-    messages = [_message(message, short_ids, image_text) for message in request.messages]
-    tools = [] if request.tool_choice == "none" else [_tool(tool.function) for tool in request.tools]
-    if system_prompt and messages[0]["role"] != "system":
-        _instruct(messages, template, system_prompt)
-    if not template.tool_format:
-        messages = _spell_out_calls(messages)
-        if tools:
+class Conversation:
+    """Every string of the request is escaped first, so that only markers added after that can become tokens."""
+
+    def __init__(
+        self,
+        request: ChatRequest,
+        chat: ChatFormat,
+        markers: Markers,
+        check_text: Callable[[str], None],
+        system_prompt: str | None,
+        stand_in: bool,
+    ) -> None:
+        self._chat = chat
+        self._markers = markers
+        self._check_text = check_text
+        self._image_numbers = count()
+        conventions, calls = chat.conventions, None if stand_in else chat.answer.calls
+        messages = [self._message(message) for message in request.messages]
+        tools = [] if request.tool_choice == "none" else [self._tool(tool.function) for tool in request.tools]
+        if system_prompt and messages[0]["role"] != "system":
+            add_instruction(messages, self._escaped(system_prompt))
+        shown = conventions.shows_tools and bool(calls or (chat.answer.shipped_calls and not stand_in))
+        if tools and not shown:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-            _instruct(messages, template, _TOOLS_PROMPT.format(tools=listed))
-        tools = []
-    elif template.tool_format.one_call_a_turn:
-        messages = _separate_calls(messages)
-    for message in messages:
-        parts = message["content"]
-        if _IMAGE in parts or (template.takes_parts and not template.takes_strings):
-            message["content"] = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
-        else:
-            message["content"] = "".join(parts)
-    return messages, tools or None
+            add_instruction(messages, _TOOLS_PROMPT.format(tools=listed, example=(calls or HERMES).example))
+        messages = native_calls(messages, conventions) if calls else spelled_out_calls(messages)
+        self._messages = place_instructions(messages, conventions)
+        self.tools = tools if tools and shown else None
+        self.options: Json = self._escaped(_options(request))
+
+    @property
+    def image_order(self) -> list[int]:
+        """The request's images by their place in the prompt, since messages may have moved."""
+        return [part for message in self._messages for part in message["content"] if isinstance(part, int)]
+
+    def spelled(self, image_text: str | None) -> list[Json]:
+        return [self._chat.conventions.spell(message, image_text) for message in self._messages]
+
+    def _message(self, message: Message) -> Json:
+        parts: list[str | int] = []
+        for is_text, run in groupby(message.content, lambda part: isinstance(part, TextPart)):
+            if is_text:
+                # Joined now, so that a marker cannot be smuggled in two halves.
+                text = "".join(part.text for part in run if isinstance(part, TextPart))
+                parts.append(self._answer_text(text) if message.role == "assistant" else self._escaped(text))
+            else:
+                parts += [next(self._image_numbers) for _ in run]
+        optional = {
+            "name": self._name(message.name or ""),
+            "reasoning_content": self._escaped(message.reasoning_content),
+            "tool_call_id": self._name(message.tool_call_id or ""),
+            "tool_calls": list(map(self._call, message.tool_calls)),
+        }
+        role = "system" if message.role == "developer" else message.role
+        return {"role": role, "content": parts, **{name: value for name, value in optional.items() if value}}
+
+    def _answer_text(self, text: str) -> str:
+        """Some clients send an answer back with its reasoning in front. Templates look for those tags to cut it."""
+        if section := self._chat.answer.reasoning:
+            opener, closer = section.opener.strip(), section.closer.strip()
+            thought, closed, said = text.lstrip().removeprefix(opener).partition(closer or opener)
+            if closed and text.lstrip().startswith(opener) and TAG.fullmatch(closer):
+                return f"{opener}{self._escaped(thought)}{closer}{self._escaped(said)}"
+        return str(self._escaped(text))
+
+    def _call(self, call: ToolCall) -> Json:
+        """The protocol has arguments as JSON text. Templates want the object."""
+        arguments = call.function.arguments
+        if isinstance(arguments, str):
+            # Unlike json.loads, this refuses deep nesting and lone surrogates, which no tokenizer takes.
+            with suppress(ValueError):
+                arguments = from_json(arguments.strip() or "{}")
+        function = {"name": self._name(call.function.name), "arguments": self._escaped(arguments, keys_are_names=True)}
+        return {"id": self._name(call.id), "type": "function", "function": function}
+
+    def _tool(self, function: Function) -> Json:
+        described = self._escaped({"description": function.description or "", "parameters": function.parameters})
+        return {"type": "function", "function": {"name": self._name(function.name), **described}}
+
+    def _name(self, name: str) -> str:
+        return self._markers.escape_name(self._escaped(name))
+
+    def _escaped(self, value: Any, keys_are_names: bool = False) -> Any:
+        if isinstance(value, str):
+            self._check_text(value)
+            return self._markers.escape(value)
+        if isinstance(value, dict):
+            key = self._name if keys_are_names else self._escaped
+            return {key(name): self._escaped(item, keys_are_names) for name, item in value.items()}
+        return [self._escaped(item, keys_are_names) for item in value] if isinstance(value, list) else value
 
 
-def template_options(request: ChatRequest) -> Json:
+def _options(request: ChatRequest) -> Json:
     options: Json = {}
     if request.reasoning_effort or (request.model or "").endswith(THINKING_SUFFIX):
-        # Templates disagree on the switch's name.
-        options = dict.fromkeys(("enable_thinking", "thinking"), request.reasoning_effort != "none")
+        options = thinking_options(request.reasoning_effort != "none")
     if request.reasoning_effort not in (None, "none"):
         options["reasoning_effort"] = request.reasoning_effort
     return options | request.chat_template_kwargs
-
-
-def _message(message: Message, short_ids: bool, image_text: str | None) -> Json:
-    def call_id(given: str) -> str:
-        return hashlib.sha256(given.encode()).hexdigest()[:9] if short_ids else given
-
-    parts: list[Any] = []
-    pieces = (part.text if isinstance(part, TextPart) else image_text or _IMAGE for part in message.content)
-    for is_text, run in itertools.groupby(pieces, lambda piece: isinstance(piece, str)):
-        items = list(run)
-        # Joined now, so that a control token's spelling cannot be smuggled in two halves.
-        parts += ["".join(map(str, items))] if is_text else items
-    optional = {
-        "name": message.name,
-        "reasoning_content": message.reasoning_content,
-        "tool_call_id": message.tool_call_id and call_id(message.tool_call_id),
-        "tool_calls": [{"id": call_id(c.id), "type": "function", "function": _call(c)} for c in message.tool_calls],
-    }
-    role = "system" if message.role == "developer" else message.role
-    return {"role": role, "content": parts, **{name: value for name, value in optional.items() if value}}
-
-
-def _call(call: ToolCall) -> Json:
-    """The protocol has arguments as JSON text. Templates want the object."""
-    arguments = call.function.arguments
-    if isinstance(arguments, str):
-        # Unlike json.loads, this refuses deep nesting and lone surrogates, which no tokenizer takes.
-        with suppress(ValueError):
-            arguments = from_json(arguments.strip() or "{}")
-    return {"name": call.function.name, "arguments": arguments}
-
-
-def _tool(function: Function) -> Json:
-    described = {"name": function.name, "description": function.description or "", "parameters": function.parameters}
-    return {"type": "function", "function": described}
-
-
-def _instruct(messages: list[Json], template: ChatTemplate, text: str) -> None:
-    if messages[0]["role"] == "system":
-        messages[0]["content"].append(f"\n\n{text}")
-    elif template.takes_system:
-        messages.insert(0, {"role": "system", "content": [text]})
-    else:
-        messages[0]["content"].insert(0, f"{text}\n\n")
-
-
-def _separate_calls(messages: list[Json]) -> list[Json]:
-    """Each call gets a turn of its own, followed by its result: such templates show no ids to pair them by."""
-    separate: list[Json] = []
-    rest = deque(messages)
-    while rest:
-        message = rest.popleft()
-        results: defaultdict[str, list[Json]] = defaultdict(list)
-        while "tool_calls" in message and rest and rest[0]["role"] == "tool":
-            results[rest[0].get("tool_call_id", "")].append(rest[0])
-            rest.popleft()
-        for n, call in enumerate(message.get("tool_calls", ())):
-            separate.append({**(message if n == 0 else {"role": "assistant", "content": []}), "tool_calls": [call]})
-            separate += results.pop(call["id"], ())
-        separate += itertools.chain(*results.values()) if "tool_calls" in message else [message]
-    return separate
-
-
-def _spell_out_calls(messages: list[Json]) -> list[Json]:
-    """For a template that knows no tools, calls and their results become text in the Hermes format."""
-    plain: list[Json] = []
-    after_result = False
-    for message in messages:
-        parts = message["content"]
-        for call in message.pop("tool_calls", ()):
-            parts += [
-                "\n" if any(parts) else "",
-                f"<tool_call>\n{json.dumps(call['function'], ensure_ascii=False)}\n</tool_call>",
-            ]
-        is_result = message["role"] == "tool"
-        if is_result:
-            message = {"role": "user", "content": ["<tool_response>\n", *parts, "\n</tool_response>"]}
-        # Many templates insist that turns alternate.
-        if after_result and message["role"] == "user":
-            plain[-1]["content"] += ["\n", *message["content"]]
-        else:
-            plain.append(message)
-        after_result = is_result
-    return plain

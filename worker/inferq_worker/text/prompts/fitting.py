@@ -14,7 +14,7 @@ from inferq_worker.text.picture import Tile
 class Prompt:
     tokens: list[int]
     tiles: dict[int, Tile] = field(default_factory=dict)
-    # Its last characters, which say whether the template has opened the reasoning.
+    # Its last characters, which say whether the template has opened the reasoning or the content.
     ending: str = ""
     truncated: bool = False
 

@@ -1,0 +1,1 @@
+"""Learns what a chat template reads and writes, by rendering probes."""
