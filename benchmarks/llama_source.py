@@ -7,6 +7,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
+from filelock import FileLock
 from huggingface_hub import snapshot_download
 
 VERSION = "0.3.38"
@@ -15,9 +16,8 @@ CACHE = Path(__file__).resolve().parents[1] / ".cache"
 
 def source() -> Path:
     folder = CACHE / f"llama_cpp_python-{VERSION}"
-    if not folder.exists():
-        CACHE.mkdir(exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+    with FileLock(CACHE / "source.lock"), tempfile.TemporaryDirectory(dir=CACHE) as scratch:
+        if not folder.exists():
             download = ["download", "--quiet", "--no-deps", "--no-binary", "llama-cpp-python", "--dest", scratch]
             subprocess.run([sys.executable, "-m", "pip", *download, f"llama-cpp-python=={VERSION}"], check=True)
             with tarfile.open(next(Path(scratch).glob("*.tar.gz"))) as archive:

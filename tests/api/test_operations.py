@@ -34,7 +34,7 @@ def test_two_gateways_and_two_pinned_workers_share_only_redis_and_postgresql(new
     with second.subscribe(job_id) as events:
         seen = [next(events) for _ in range(3)]
         batch_id = first.start_batch([line(f"{n}\x00", chat({"wait": gate}, str(n))) for n in range(100)])
-        until(lambda: len(second.jobs(batch_id=batch_id, status="running")) >= 16)
+        until(lambda: len(second.jobs(status="running")) >= 16)
         gate.touch()
         seen += events
     assert (text_of(seen), seen[-1]["data"]["metadata"]) == (text + "b", {text: text})

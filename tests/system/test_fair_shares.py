@@ -26,7 +26,7 @@ def test_an_urgent_job_gets_in_however_many_jobs_the_worker_holds(users, gate):
     slow = [first.submit(chat("a", {"wait": gate}), priority=priority) for priority in (9, 7, 5) for _ in range(50)]
     first.wait_for_text(slow[100])
     assert content(first.run(chat("urgent"), priority=0)) == "urgent"
-    assert len(first.jobs(status="running")) <= 8 + 2 * 4
+    assert len(first.jobs(status="running")) <= 8 + 2 * 5
     gate.touch()
     assert {(content(job), job["attempts"]) for job in map(first.ended, slow)} == {("a", 1)}
 
@@ -72,6 +72,14 @@ def test_a_worker_holds_only_what_it_will_soon_run_so_a_free_replica_gets_the_re
     until(lambda: len(stack.jobs(status="succeeded")) >= 23)
 
 
+def test_the_next_job_in_order_gets_in_beside_a_less_urgent_one_that_is_already_held():
+    load = Load("w", 2)
+    load.add(Flow(1, "a"), 1)
+    load.add(Flow(7, "a"), 1)
+    load.find_room({Flow(4, "a"): 3})
+    assert +load.room == {Flow(4, "a"): 1}
+
+
 FLOWS = st.builds(Flow, st.sampled_from([0, 5, 10]), st.sampled_from("abc"))
 
 
@@ -86,6 +94,6 @@ def test_every_key_gets_in_and_a_worker_is_filled_but_not_without_bound(slots, r
             assert room <= waiting[flow]
             load.add(flow, 1, room)
             waiting[flow], held[flow] = waiting[flow] - room, held[flow] + room
-        assert min(slots, (held + waiting).total()) <= held.total() <= 2 * slots + slots * len(held)
+        assert min(slots, (held + waiting).total()) <= held.total() <= 2 * slots + (slots + 1) * len(held)
         if slots > 1:
             assert {flow.owner for flow in +held} == {flow.owner for flow in held + waiting}

@@ -34,8 +34,9 @@ class Load:
         """Sets `room`, given the width that waits in each flow. Their order breaks ties."""
         held = self._held
         order = FairOrder({flow: held[flow] + waiting.get(flow, 0) for flow in [*waiting, *held]}, self.slots)
-        # What would run at once gets in however full the worker is.
-        self.room = order.shares(self.slots) - held
+        # What would run at once gets in however full the worker is. So does the next in order, since a runner that
+        # cannot preempt would start a less urgent job in its place.
+        self.room = order.shares(self.slots + 1) - held
         free = self._capacity - held.total() - self.room.total()
         for flow, share in order.shares(self._capacity).items():
             more = max(0, min(free, share - held[flow] - self.room[flow]))

@@ -1,7 +1,7 @@
 """The llama-cpp engine, beyond what the conformance suite asks of every engine."""
 
-import ctypes
 import base64
+import ctypes
 import io
 import re
 import shutil

@@ -9,8 +9,8 @@ import signal
 from contextlib import suppress
 from pathlib import Path
 
-import openai
 import numpy as np
+import openai
 import psutil
 import pytest
 import stable_diffusion_cpp

@@ -1,7 +1,6 @@
 """Whatever a model says under a grammar in its own format is parsed into an answer that fits the schema."""
 
 import json
-
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -38,7 +37,10 @@ PROPERTIES = {
     "tree": {"$ref": "#/$defs/tree"},
     "counts": {"type": "object", "additionalProperties": SMALL},
 }
-TREE = {"type": "object", "properties": {"n": SMALL, "kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 1}}}
+TREE = {
+    "type": "object",
+    "properties": {"n": SMALL, "kids": {"type": "array", "items": {"$ref": "#/$defs/tree"}, "maxItems": 1}},
+}
 SCHEMA = {"type": "object", "properties": PROPERTIES, "required": ["code", "unit", "tree"]}
 SCHEMA["$defs"] = {"tree": TREE | {"required": ["n"], "additionalProperties": False}}
 
@@ -54,7 +56,9 @@ def vocabulary_for(name):
 def babble(planner, vocabulary, body, seed):
     """Random tokens, with a liking for markers and signs, so that strings and reasoning end."""
     answers, draws = planner.plan(JOB, {"messages": QUESTION, "temperature": 0, **body}), np.random.default_rng(seed)
-    liking = np.array([1.5 * (token > 255) + (not chr(token).isalnum() and token < 128) for token in range(len(vocabulary.pieces))])
+    liking = np.array(
+        [1.5 * (token > 255) + (not chr(token).isalnum() and token < 128) for token in range(len(vocabulary.pieces))]
+    )
     while not answers.sequences[0].ended:
         scores = (draws.gumbel(size=len(liking)) + 2 * liking).astype(np.float32)
         scores[list(b"<>\"'}]")] += 3
@@ -72,7 +76,12 @@ def test_a_forced_call_fits_its_schema(name):
         answers = babble(planner, vocabulary, body, seed)
         said = vocabulary.spell(answers.sequences[0].tokens[answers.sequences[0].prompt_tokens :])
         _, content, [(function, arguments)], finish_reason = outcome(answers)
-        assert (content, function, finish_reason, '"name": "f", "arguments"' in said) == ("", "f", "tool_calls", False), said
+        assert (content, function, finish_reason, '"name": "f", "arguments"' in said) == (
+            "",
+            "f",
+            "tool_calls",
+            False,
+        ), said
         assert not [error.message for error in validator.iter_errors(arguments)], said
 
 
@@ -130,7 +139,9 @@ def test_a_random_model_is_held_to_calls_json_and_choices_in_its_own_format(tiny
     schema = {"type": "object", "properties": {"zip": {"const": "123"}, "n": SMALL}, "required": ["zip", "n"]}
     body = {"messages": QUESTION, "seed": 1, "reasoning_effort": "low", "max_tokens": 200}
     body["logit_bias"] = {tokenizer.convert_tokens_to_ids(closer): 10}
-    choice, sequence = run(runner, body | {"tools": tools(schema), "tool_choice": "required", "parallel_tool_calls": False})
+    choice, sequence = run(
+        runner, body | {"tools": tools(schema), "tool_choice": "required", "parallel_tool_calls": False}
+    )
     jsonschema.validate(json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"]), schema)
     assert (choice["finish_reason"], choice["message"]["content"]) == ("tool_calls", None)
     assert written in tokenizer.decode(sequence.tokens[sequence.prompt_tokens :])
@@ -160,7 +171,11 @@ class Saying(Engine):
 @pytest.mark.parametrize(
     ("name", "said", "reasoning"),
     [
-        ("openai-gpt-oss-120b", "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>", "hm"),
+        (
+            "openai-gpt-oss-120b",
+            "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>final<|message|>",
+            "hm",
+        ),
         ("openai-gpt-oss-120b", "<|channel|>final<|message|>", None),
         ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]hm[/THINK]", "hm"),
         ("Cohere2MoE", "hm<|END_THINKING|><|START_TEXT|>", "hm"),
@@ -172,7 +187,12 @@ def test_whole_choices_are_scored_after_the_reasoning_and_the_contents_header(na
     engine = Saying(vocabulary, said + "nope")
     model = TextModel(engine, vocabulary, "cpu", TEMPLATES[name], VARIABLES)
     runner = TextRunner(model, ModelSettings(source="none", draft_tokens=0), [])
-    body = {"messages": QUESTION, "guided_choice": ["yes", "no", "nope"], "choice_probabilities": True, "temperature": 0}
+    body = {
+        "messages": QUESTION,
+        "guided_choice": ["yes", "no", "nope"],
+        "choice_probabilities": True,
+        "temperature": 0,
+    }
     engine.prompt_tokens = runner.prepare(JOB, body).sequences[0].prompt_tokens
     choice, _ = run(runner, body)
     assert (choice["message"]["content"], choice["message"].get("reasoning_content")) == ("nope", reasoning)

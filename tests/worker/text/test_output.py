@@ -16,7 +16,15 @@ from inferq_worker.text.output.parser import Output
 from inferq_worker.text.output.sections import Sections
 from inferq_worker.text.output.stops import Stops
 from inferq_worker.text.output.tool_calls import CallMarkers, FormattedCalls
-from templates import LLAMA_CALL, MISTRAL_CALL, MISTRAL_LIST_CALL, VARIABLES, Pieces, real_templates, template_with_calls
+from templates import (
+    LLAMA_CALL,
+    MISTRAL_CALL,
+    MISTRAL_LIST_CALL,
+    VARIABLES,
+    Pieces,
+    real_templates,
+    template_with_calls,
+)
 
 
 @functools.cache
@@ -154,7 +162,9 @@ FAMILIES += ["Kimi-K3", "Kimi-K2-Thinking", "MiniMax-M3", "LFM2.5-8B-A1B", "thin
 
 
 def output_of(form, parallel=True):
-    return Output([Stops(["END"], 2)], Sections(form, form.start_after("")), tool_calls(form.calls, ["f"], parallel, form.ends))
+    return Output(
+        [Stops(["END"], 2)], Sections(form, form.start_after("")), tool_calls(form.calls, ["f"], parallel, form.ends)
+    )
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -162,8 +172,10 @@ def test_any_split_of_garbled_markers_gives_the_same_answer(name):
     form, draws = format_of(name), random.Random(name)
     calls = form.calls
     markers = [*form.text.split("\n"), *calls.text.split("\n"), calls.opener + calls.head, calls.example]
-    markers = [marker.replace("⟨name⟩", "f").replace("⟨index⟩", "0").replace("⟨", "").replace("⟩", "") for marker in markers]
-    parts = [*markers * 4, *atoms("".join(markers)), *'{}[]"\'\\,é1 \n', "END"]
+    markers = [
+        marker.replace("⟨name⟩", "f").replace("⟨index⟩", "0").replace("⟨", "").replace("⟩", "") for marker in markers
+    ]
+    parts = [*markers * 4, *atoms("".join(markers)), *"{}[]\"'\\,é1 \n", "END"]
     for _ in range(60):
         data, parallel = "".join(draws.choices(parts, k=draws.randrange(14))).encode(), draws.random() < 0.8
         cuts = [0, *sorted(draws.choices(range(len(data) + 1), k=len(data) // 5)), len(data)]
@@ -192,11 +204,19 @@ HARMONY_TURN = "<|end|><|start|>assistant"
         ("google-gemma-4-31B-it", "So <|channel>thought\nhm<channel|>yes", ("hm", "So yes", [])),
         ("google-gemma-4-31B-it", '<|tool_call>call:f{a: "x", b: [1]}', ("", "", [("f", '{"a": "x", "b": [1]}')])),
         ("Qwen3-Coder", "<function=f>\n</function>\n</tool_call>", ("", "", [("f", "{}")])),
-        ("Qwen3-Coder", QWEN_CALL + "x</parameter>y\n</parameter>\n</function>", ("", "", [("f", '{"a": "x</parameter>y"}')])),
+        (
+            "Qwen3-Coder",
+            QWEN_CALL + "x</parameter>y\n</parameter>\n</function>",
+            ("", "", [("f", '{"a": "x</parameter>y"}')]),
+        ),
         ("Qwen3-Coder", QWEN_CALL + "1\n</parameter>\n<param", ("", "", [("f", '{"a": ')])),
         ("GLM-4.6", "Write <tool_call> to call.", ("", "Write <tool_call> to call.", [])),
         ("MiniMax-M3", "</mm:think>Hi", ("", "Hi", [])),
-        ("LFM2.5-VL", r"<|tool_call_start|>[f(a='\'\u00e9\n\ud83d')]<|tool_call_end|>", ("", "", [("f", r"""{"a": "'é\n\\ud83d"}""")])),
+        (
+            "LFM2.5-VL",
+            r"<|tool_call_start|>[f(a='\'\u00e9\n\ud83d')]<|tool_call_end|>",
+            ("", "", [("f", r"""{"a": "'é\n\\ud83d"}""")]),
+        ),
         ("Kimi-K2-Instruct", "◁think▷hm◁/think▷Hi", ("hm", "Hi", [])),
         (
             "Kimi-K2-Thinking",
@@ -215,7 +235,9 @@ def test_what_models_write_though_their_templates_do_not_is_parsed_too(name, tex
     assert run(output_of(format_of(name)), bytewise(text))[:3] == expected
 
 
-@pytest.mark.parametrize(("name", "start"), [("Qwen3-Coder", QWEN_CALL), ("google-gemma-4-31B-it", '<|tool_call>call:f{a:<|"|>')])
+@pytest.mark.parametrize(
+    ("name", "start"), [("Qwen3-Coder", QWEN_CALL), ("google-gemma-4-31B-it", '<|tool_call>call:f{a:<|"|>')]
+)
 def test_a_string_argument_streams_as_it_is_written(name, start):
     parameters = {"f": {"properties": {"a": {"type": "string"}}}}
     calls = FormattedCalls(CallMarkers(format_of(name).calls), parameters, parallel=True)

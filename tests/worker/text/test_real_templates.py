@@ -67,7 +67,10 @@ def test_every_message_is_heard_and_no_text_becomes_a_marker(name):
 @pytest.mark.parametrize(
     ("name", "written"),
     [
-        ("Qwen3.5-4B", "<think>\nThought x\n</think>\n\nSaid x\n\n<tool_call>\n<function=f>\n<parameter=a>\nArgument0 x\n"),
+        (
+            "Qwen3.5-4B",
+            "<think>\nThought x\n</think>\n\nSaid x\n\n<tool_call>\n<function=f>\n<parameter=a>\nArgument0 x\n",
+        ),
         (HARMONY, "analysis<|message|>Thought x\n\nSaid x<|end|><|start|>assistant to=functions.f<|channel|>"),
         ("mistralai-Ministral-3-14B-Reasoning-2512", "[THINK]Thought x[/THINK]Said x[TOOL_CALLS]f[ARGS]"),
         ("google-gemma-4-31B-it", '<|channel>thought\nThought x\n<channel|><|tool_call>call:f{a:<|"|>Argument0 x'),
@@ -115,8 +118,18 @@ def hf_vocabulary(*added):
 @pytest.mark.parametrize(
     ("load", "template", "markers", "words"),
     [
-        (lambda: gguf_vocabulary("gemma-4"), "google-gemma-4-31B-it", ["<|tool_call>", "<|channel>", '<|"|>'], "a\n\n<td>b"),
-        (lambda: hf_vocabulary("<|start|>", "<|end|>", "<think>", "wordish"), HARMONY, ["<|start|>", "<think>"], "wordish"),
+        (
+            lambda: gguf_vocabulary("gemma-4"),
+            "google-gemma-4-31B-it",
+            ["<|tool_call>", "<|channel>", '<|"|>'],
+            "a\n\n<td>b",
+        ),
+        (
+            lambda: hf_vocabulary("<|start|>", "<|end|>", "<think>", "wordish"),
+            HARMONY,
+            ["<|start|>", "<think>"],
+            "wordish",
+        ),
     ],
     ids=["gguf", "transformers"],
 )
@@ -136,7 +149,12 @@ def test_end_tokens_are_those_that_end_the_templates_turns():
     vocabulary = Pieces(controls=markers_in(TEMPLATES[HARMONY]), ends=["<|end|>", "<|return|>"])
     said = "<|channel|>analysis<|message|>hm<|end|><|start|>assistant<|channel|>commentary to=functions.f<|message|>{}"
     tokens = vocabulary.encode(f"{said}<|call|>and on", controls=True)
-    assert replay(planner_for(TEMPLATES[HARMONY], vocabulary), with_calls("x"), tokens) == ("hm", "", [("f", {})], "tool_calls")
+    assert replay(planner_for(TEMPLATES[HARMONY], vocabulary), with_calls("x"), tokens) == (
+        "hm",
+        "",
+        [("f", {})],
+        "tool_calls",
+    )
 
 
 def unlisted(call, thought=""):
@@ -170,7 +188,10 @@ TEXT = 'say "1", (twice)\n'
             '<do>{"input": {{ f.arguments | tojson }}, "tool": "{{ f.name }}"}</do>',
             f'<do>{{"input": {json.dumps({"a": TEXT, "n": 1})}, "tool": "f"}}</do>',
         ),
-        ("<|call_begin|>{{ c.id }}<|args|>{{ f.arguments | tojson }}", f'<|call_begin|>functions.f:0<|args|>{json.dumps({"a": TEXT, "n": 1})}'),
+        (
+            "<|call_begin|>{{ c.id }}<|args|>{{ f.arguments | tojson }}",
+            f"<|call_begin|>functions.f:0<|args|>{json.dumps({'a': TEXT, 'n': 1})}",
+        ),
     ],
     ids=["keys as tags", "json values", "python", "name last", "name in the id"],
 )

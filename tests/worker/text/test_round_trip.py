@@ -18,7 +18,7 @@ from templates import END, VARIABLES, Pieces, markers_in, planner_for, real_temp
 
 TEMPLATES = real_templates()
 THOUGHT, SAID, ASKED = "Let me think: is 1 < 2?\n\nIt is.", 'I\'ll look it up, in "Köln".', "What now?"
-CODE = 'def f(x):\n\tif x < 2 and y["k"]:\n        return \'it\'  # é🦊 & <b>C:\\dir</b>\n'
+CODE = "def f(x):\n\tif x < 2 and y[\"k\"]:\n        return 'it'  # é🦊 & <b>C:\\dir</b>\n"
 ARGUMENTS = {
     "code": CODE,
     "zip": "123",
@@ -81,7 +81,9 @@ def written(name, calls=(), said=""):
     turn = {"role": "assistant", "content": [said], "reasoning_content": THOUGHT}
     if calls:
         functions = [{"name": function, "arguments": arguments} for function, arguments in calls]
-        turn["tool_calls"] = [{"id": f"abcdefgh{n}", "type": "function", "function": f} for n, f in enumerate(functions)]
+        turn["tool_calls"] = [
+            {"id": f"abcdefgh{n}", "type": "function", "function": f} for n, f in enumerate(functions)
+        ]
     question = conventions.spell({"role": "user", "content": [ASKED]})
     tools = TOOLS[1:] if conventions.shows_tools else None
     prompt, whole = (

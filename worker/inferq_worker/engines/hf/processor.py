@@ -48,5 +48,3 @@ def for_pictures(name: str) -> tuple[Any, dict[str, Any]]:
 
     lenient = type(name, (stock,), {"check_argument_for_proper_class": check_argument_for_proper_class})
     return lenient, {part: "unused" for part in stock.get_attributes() if part in _UNUSED_PARTS}
-
-
