@@ -34,6 +34,7 @@ class Model(TypedDict):
     state: str
     resident: bool
     kinds: list[Kind]
+    path: str | None
     error: Json | None
 
 

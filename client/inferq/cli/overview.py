@@ -6,6 +6,7 @@ from inferq.cli.options import Json, Url
 from inferq_shared.errors import InferqError
 
 if TYPE_CHECKING:
+    from inferq.client import Model
     from inferq.connection import Connection
 
 
@@ -60,7 +61,7 @@ def _readiness_error(gateway: "Connection") -> InferqError | None:
     return None
 
 
-def _model_row(model: dict[str, Any]) -> list[object]:
+def _model_row(model: "Model") -> list[object]:
     error = (model["error"] or {}).get("message")
     return [model["id"], model["state"], ", ".join(model["kinds"]) or None, model.get("path"), error]
 

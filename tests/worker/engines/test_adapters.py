@@ -83,7 +83,8 @@ def test_an_adapter_brings_its_added_tokens_its_template_and_its_sampling(tmp_pa
     for file in (base / "model.safetensors", adapter / "adapter_model.safetensors"):
         before = model.weights_id
         file.touch()
-        assert (model := load(adapter, device="cpu")).weights_id != before
+        model = load(adapter, device="cpu")
+        assert model.weights_id != before
 
 
 def test_the_setting_puts_an_adapter_on_a_base_of_ones_choice_even_a_quantised_one(tmp_path):

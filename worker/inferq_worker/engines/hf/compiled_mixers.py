@@ -19,7 +19,7 @@ from inferq_worker.engines.kernels.vectors import LANES, Floats
 
 
 def run_compiled(mixers: list[nn.Module]) -> None:
-    replacements = {
+    replacements: dict[str, Callable[..., Any]] = {
         "causal_conv1d_fn": _convolve,
         "torch_chunk_gated_delta_rule": _gated_delta_rule,
         "mamba2_chunk_scan": _mamba2_scan,
@@ -49,8 +49,8 @@ def _convolve(
     if channels % LANES or dilation != 1 or hidden.shape != (1, channels, len(step.new_cells)):
         raise Unsupported("the kernel does not take its convolution")
     states, fused = step.next_state((taps - 1, channels), hidden).numpy(), activation in ("silu", "swish")
-    arrays = map(_array, (hidden[0].T, weight.T, weight.new_zeros(channels) if bias is None else bias))
-    output = torch.from_numpy(recurrence.convolve(*arrays, fused, states, step.slots, step.bounds)).T[None]
+    rows, kernel, shift = map(_array, (hidden[0].T, weight.T, weight.new_zeros(channels) if bias is None else bias))
+    output = torch.from_numpy(recurrence.convolve(rows, kernel, shift, fused, states, step.slots, step.bounds)).T[None]
     return output if fused or not activation else ACT2FN[activation](output)
 
 
@@ -90,5 +90,5 @@ def _scan(query: Tensor, key: Tensor, value: Tensor, decay: Tensor, rate: Tensor
     if not shapes_fit or key.shape[1] != rows or size % LANES or key.shape[3] % 2 or heads % key.shape[2]:
         raise Unsupported("the kernel does not take its recurrence")
     states = step.next_state((heads, size // LANES, key.shape[3], LANES), value).numpy()
-    arrays = (_array(tensor[0]) for tensor in (query, key, value, decay, rate))
-    return torch.from_numpy(recurrence.scan(*arrays, delta, states, step.slots, step.bounds))[None]
+    q, k, v, decays, rates = (_array(tensor[0]) for tensor in (query, key, value, decay, rate))
+    return torch.from_numpy(recurrence.scan(q, k, v, decays, rates, delta, states, step.slots, step.bounds))[None]

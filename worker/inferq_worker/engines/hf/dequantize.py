@@ -182,7 +182,8 @@ def _unpack(words: Tensor, bits: int) -> Tensor:
         return torch.stack([(data >> shift) & (2**bits - 1) for shift in range(0, 8, bits)], -1).flatten(1)
     pairs: Tensor = data.int() | (data.roll(-1, 1).int() << 8)
     starts = torch.arange(0, 8 * data.shape[1] - bits + 1, bits, dtype=torch.int32)
-    return (pairs[:, starts // 8] >> (starts % 8)) & (2**bits - 1)
+    fields: Tensor = (pairs[:, starts // 8] >> (starts % 8)) & (2**bits - 1)
+    return fields
 
 
 def _is_float8(tensor: Tensor) -> bool:

@@ -53,7 +53,7 @@ class PlainEngine:
             if slot.cached > feed.position or crossed or min(slot.tokens[slot.cached :]) < 0:
                 slot.cache, slot.cached = {}, 0
             if feed.logits:
-                steps = []
+                steps: list[Logits] = []
                 while slot.cached < len(slot.tokens) and (slot.cached or not steps):
                     end = slot.cached + 1 if slot.cached and not self._takes_chunks else len(slot.tokens)
                     steps.append(self._compute(slot, end, feed))

@@ -11,8 +11,8 @@ from typing import Any
 
 import transformers
 from transformers import AutoConfig, AutoProcessor, ProcessorMixin
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
-from transformers.utils import is_torchvision_available
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES  # type: ignore[attr-defined]
+from transformers.utils.import_utils import is_torchvision_available
 
 _UNUSED_PARTS = ("video_processor", "feature_extractor", "audio_processor")
 
@@ -22,7 +22,7 @@ def load_processor(folder: Path, options: dict[str, Any]) -> Any:
         return AutoProcessor.from_pretrained(folder, **options)
     except (ImportError, ValueError):
         name = ProcessorMixin.get_processor_dict(folder)[0].get("processor_class")
-        name = name or PROCESSOR_MAPPING_NAMES.get(AutoConfig.from_pretrained(folder, **options).model_type)
+        name = name or PROCESSOR_MAPPING_NAMES.get(AutoConfig.from_pretrained(folder, **options).model_type, "")
         if is_torchvision_available() or name not in transformers._class_to_module:  # type: ignore[attr-defined]
             raise
     stock, unused = for_pictures(name)
