@@ -43,6 +43,9 @@ def gguf(model: str, number_type: str, *options: str) -> Path:
         patterns = ["*.json", "*.safetensors", "*.txt"]
         folder = model if Path(model).is_dir() else snapshot_download(model, allow_patterns=patterns)
         converter = source() / "convert_hf_to_gguf.py"
+        if "qwen3_5" in (Path(folder) / "config.json").read_text():
+            # transformers does not save the layers for multi-token prediction.
+            options += ("--no-mtp",)
         with tempfile.TemporaryDirectory(dir=CACHE) as scratch:
             output = ["--outtype", number_type, "--outfile", f"{scratch}/model.gguf"]
             subprocess.run([sys.executable, converter, folder, *output, *options], check=True, capture_output=True)

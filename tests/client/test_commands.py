@@ -171,7 +171,7 @@ def test_jobs_are_listed_shown_and_cancelled(stack, run, gate):
 
 
 def test_models_and_status_show_what_is_served(several, run, gate):
-    assert run(several, "models")[1].splitlines()[3].split() == ["a/tiny", "ready", "image", "-"]
+    assert run(several, "models")[1].splitlines()[3].split() == ["a/tiny", "ready", "image", "-", "-"]
     assert json.loads(run(several, "models", "--json")[1]) == several.http.get("/v1/models").json()["data"]
     several.wait_for_text(several.submit(chat("a", {"wait": gate})))
     status = json.loads(run(several, "status", "--json")[1])

@@ -64,7 +64,7 @@ def test_a_model_that_cannot_load_says_why_and_the_others_serve(new_stack, tmp_p
     batch_id = stack.start_batch([line(1, chat(model="broken")), line(2, chat("fine"))])
     job = stack.run(chat(model="broken"), wait_for_model=False)
     assert (job["status"], job["error"]["code"]) == ("failed", "model_load_failed")
-    assert "header" in job["error"]["message"]
+    assert "model.safetensors is damaged or incomplete" in job["error"]["message"]
     assert stack.openai.models.retrieve("broken").error == job["error"]
     batch = until(lambda: (batch := stack.batch(batch_id)).request_counts.completed and batch)
     assert (batch.status, batch.request_counts.failed, batch.waiting["model"]) == ("in_progress", 0, "broken")

@@ -205,6 +205,8 @@ def test_an_int8_product_is_close_despite_outliers_and_each_row_is_on_its_own(wi
 @needs_vnni
 def test_int8_stays_close_to_the_real_model():
     text = "A library lends books to its members, who may keep each one for three weeks before a small fine is due. "
+    text += "Anyone who lives in the town can join for free, and children need only a parent's signature for a card. "
+    text += "Books can be renewed twice, at the desk or by telephone, unless another reader has asked for them. "
     log_odds = []
     for int8 in (False, True):
         model = load(SMALLEST_MODEL, device="cpu", int8=int8)

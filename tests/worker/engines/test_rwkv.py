@@ -35,12 +35,9 @@ def checkpoint(tmp_path_factory):
 
 
 def chat(model, *turns, **variables):
-    request = ChatRequest(messages=[{"role": role, "content": content} for role, content in turns])
-    return (
-        PromptFormat(replace(model, template_variables=variables), ModelSettings(source="none"))
-        .prompts(request)[0]
-        .tokens
-    )
+    messages = [{"role": role, "content": content} for role, content in turns]
+    request = ChatRequest(messages=messages, chat_template_kwargs=variables)
+    return PromptFormat(model, ModelSettings(source="none")).prompts(request)[0].tokens
 
 
 def spell(model, tokens):

@@ -23,7 +23,8 @@ class HfVocabulary(Vocabulary):
         super().__init__(
             pieces,
             controls=[token for token in added if added[token].special],
-            end_tokens=end_tokens,
+            # A configuration may keep its architecture's default, which another tokenizer does not have.
+            end_tokens=[token for token in end_tokens if 0 <= token < len(pieces)],
             start_token=bos if tokenizer.encode("a")[0] == bos else None,
             pads_first_word=pieces[self.encode("a", controls=False)[0]].startswith(b" "),
             added=[token for token in added if not added[token].special],

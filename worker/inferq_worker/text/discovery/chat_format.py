@@ -68,7 +68,7 @@ def find_chat_format(
     if response_template:
         form = with_response_template(form, response_template, turns.written(TEXTS))
     if form.reasoning:
-        form = replace(form, reasons_when_asked=form.reasoning.is_open_after(prober.after_question()))
+        form = replace(form, reasons_when_asked=form.start_after(prober.after_question()).place == "reasoning")
     end_tokens = _end_tokens(form, tokens, vocabulary.end_tokens)
     ends = [spelling for spelling, token in tokens.items() if spelling and token in end_tokens]
     form = replace(form, calls=form.calls and _within_one_answer(form.calls, ends))
