@@ -1,6 +1,5 @@
 """How a prompt becomes a request, and its response the cells of a row."""
 
-import json
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -13,6 +12,7 @@ from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.kinds import CHAT, IMAGE
 from inferq_shared.tables.choices import Choices
+from inferq_shared.tables.framing import as_schema, by_property
 from inferq_shared.tables.options import BatchOptions
 from inferq_shared.tables.schema import closed, is_real, read_schema
 
@@ -74,8 +74,7 @@ class TextQuestion:
         self._framing = ""
         if self._schema is not None:
             constraint["guided_json"] = self._schema
-            shown = json.dumps(self._schema, ensure_ascii=False, separators=(",", ":"))
-            self._framing = f"Answer in JSON that fits this schema: {shown}"
+            self._framing = (as_schema if options.resumes_version_1 else by_property)(self._schema)
         self.choices = None if options.choices is None else Choices(options.choices, bare=options.resumes_version_1)
         if self.choices:
             constraint, self._framing = self.choices.fields, self.choices.instructions

@@ -104,7 +104,7 @@ def _parts(node: Json, root: Json) -> list[Json]:
     def add(keywords: tuple[str, ...]) -> None:
         # The list grows as it is read.
         for part in parts:
-            for other in [*_schemas(_target(part.get("$ref"), root)), *_under(part, *keywords)]:
+            for other in [*_schemas(referenced(part.get("$ref"), root)), *_under(part, *keywords)]:
                 if not any(other is known for known in parts):
                     parts.append(other)
 
@@ -115,7 +115,7 @@ def _parts(node: Json, root: Json) -> list[Json]:
     return parts
 
 
-def _target(reference: Any, root: Json) -> Any:
+def referenced(reference: Any, root: Json) -> Any:
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return None
     node: Any = root
