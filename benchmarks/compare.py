@@ -29,6 +29,16 @@ TUNED = {
     "rewrite": (24, ""),
     "chat": (32, ""),
 }
+# It shares a hybrid's prefix only from a checkpoint. It saves one a micro-batch before the prompt's end, and one at the
+# user's turn if it knows the template.
+KNOWN_TEMPLATE = "-cms 0 --reasoning off --chat-template-file {source}/models/templates/Qwen3.5-4B.jinja"
+TUNED_FOR_HYBRIDS = {
+    "classify": (1, KNOWN_TEMPLATE),
+    "docqa": (1, "-cms 0 -ub 32"),
+    "extract": (16, KNOWN_TEMPLATE),
+    "rewrite": (24, "-ctxcp 0 -cram 0"),
+    "chat": (32, "-ctxcp 0 -cram 0 -fa off"),
+}
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PEER = "llama-tuned"
 
@@ -38,14 +48,16 @@ Contender = Callable[[Path], Report]
 
 def contenders(model: str, workload: str) -> dict[str, Contender]:
     """Each takes a batch file. Models are converted only for the contenders that run."""
-    slots, flags = TUNED.get(workload, (1, ""))
+    config = Path(model) / "config.json"
+    is_hybrid = config.exists() and "linear_attention" in config.read_text()
+    slots, flags = (TUNED_FOR_HYBRIDS if is_hybrid else TUNED).get(workload, (1, ""))
 
     def gguf() -> dict[str, Path]:
         projector = {"mmproj": llama_source.gguf(model, "f16", "--mmproj")} if workload == "vision" else {}
         return {"source": llama_source.gguf(model, "q8_0"), **projector}
 
     def peer(*flags: str) -> AbstractContextManager[OpenAI]:
-        files = gguf()
+        files, flags = gguf(), tuple(flag.format(source=llama_source.source()) for flag in flags)
         return servers.llama_server(
             files.pop("source"), [*flags, *(word for name, path in files.items() for word in (f"--{name}", str(path)))]
         )
