@@ -11,7 +11,7 @@ up: .venv/serve.stamp redis
 install: .venv/test.stamp redis
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
