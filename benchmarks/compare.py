@@ -95,12 +95,12 @@ def measure_openvino(model: str, number_type: str, properties: list[str], path: 
     return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
 
 
-def print_table(seconds: dict[str, dict[str, float]]) -> None:
+def print_table(seconds: dict[str, dict[str, float]], peer: str = PEER) -> None:
     """Takes each contender's time for each workload."""
     columns = list(next(iter(seconds.values())))
     print(f"| Seconds | {' | '.join(columns)} | Speed-up |\n|---{'|---' * len(columns)}|---|")
     for name, times in seconds.items():
-        mean = statistics.geometric_mean(seconds.get(PEER, times)[w] / times[w] for w in columns)
+        mean = statistics.geometric_mean(seconds.get(peer, times)[w] / times[w] for w in columns)
         print(f"| {name} | {' | '.join(f'{time:.1f}' for time in times.values())} | {mean:.2f} |")
 
 

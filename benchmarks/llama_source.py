@@ -12,6 +12,7 @@ from huggingface_hub import snapshot_download
 
 VERSION = "0.3.38"
 CACHE = Path(__file__).resolve().parents[1] / ".cache"
+SERVER = CACHE / f"llama-server-{VERSION}" / "bin" / "llama-server"
 
 
 def source() -> Path:
@@ -28,12 +29,12 @@ def source() -> Path:
 
 def server() -> Path:
     """Built for this processor, since a portable build can be several times slower. It needs CMake."""
-    build = CACHE / f"llama-server-{VERSION}"
-    if not (program := build / "bin" / "llama-server").exists():
+    if not SERVER.exists():
+        build = SERVER.parents[1]
         options = ["-DCMAKE_BUILD_TYPE=Release", "-DLLAMA_USE_PREBUILT_UI=OFF", "-DLLAMA_OPENSSL=OFF"]
         subprocess.run(["cmake", "-S", source(), "-B", build, *options], check=True)
         subprocess.run(["cmake", "--build", build, "--target", "llama-server", f"-j{os.cpu_count()}"], check=True)
-    return program
+    return SERVER
 
 
 def gguf(model: str, number_type: str, *options: str) -> Path:

@@ -15,6 +15,7 @@ import httpx
 from openai import OpenAI
 
 import llama_source
+from inferq_worker.engines.server import vllm
 
 
 @contextmanager
@@ -33,6 +34,14 @@ def fleet(models: dict[str, dict[str, object]]) -> Iterator[OpenAI]:
 @contextmanager
 def llama_server(gguf: Path, flags: Sequence[str]) -> Iterator[OpenAI]:
     with _serve([str(llama_source.server()), "-m", str(gguf), *flags], "/health") as client:
+        yield client
+
+
+@contextmanager
+def warmed(command: list[str]) -> Iterator[OpenAI]:
+    """A server that has answered once, as one that inferq has started has."""
+    with _serve(command, "/health", **vllm.VARIABLES) as client:
+        client.chat.completions.create(model="model", messages=[{"role": "user", "content": "Hi"}], max_tokens=1)
         yield client
 
 

@@ -1,8 +1,9 @@
-"""What the gateway's and the workers' processes both need: logging, background loops and a clean exit."""
+"""What inferq's processes all need: logging, background loops and a clean exit."""
 
 import gc
 import logging
 import signal
+import subprocess
 import sys
 import threading
 import traceback
@@ -25,6 +26,16 @@ def run_process(name: str, main: Callable[[], None]) -> None:
         main()
     except InferqError as error:
         sys.exit(f"inferq: {error}")
+
+
+def start_reaper() -> subprocess.Popen[bytes]:
+    """A shell for children to join the process group of, so that they never outlive this process.
+
+    Its input closes however this process ends, even by kill -9, and it then kills the group. Being outside the
+    terminal's group, the children do not see Ctrl-C.
+    """
+    command = ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
 
 
 def freeze_gc() -> None:

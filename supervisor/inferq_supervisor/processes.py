@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+from inferq_shared.process import start_reaper
+
 # -P keeps files in the current folder from shadowing libraries.
 PYTHON_MODULE = [sys.executable, "-P", "-m"]
 _FIRST_DELAY_S = 0.5
@@ -44,11 +46,7 @@ class ProcessGroup:
         self._environment = environment
         self._services: list[Child] = []
         self._processes: list[Process] = []
-        # The children join this shell's process group. Its input closes however this process ends, even by
-        # kill -9, and it then kills the group. Being outside the terminal's group, they do not see Ctrl-C.
-        self._reaper = subprocess.Popen(
-            ["/bin/sh", "-c", "trap '' HUP INT TERM; read _; kill -KILL 0"], stdin=subprocess.PIPE, process_group=0
-        )
+        self._reaper = start_reaper()
 
     def start(self, name: str, spawn: Callable[[], Process]) -> Child:
         """A child that `restart_services` keeps running."""

@@ -6,6 +6,7 @@ from typing import NamedTuple, Self
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import Settings
+from inferq_shared.settings.model import REMOTE
 from inferq_shared.store.workers import WorkerDetails
 from inferq_supervisor.budget import Memory
 
@@ -32,11 +33,12 @@ def size_of(settings: Settings, name: str, reported: MemoryUse) -> Memory:
     size: defaultdict[str, float] = defaultdict(float)
     for replica in range(model.replicas):
         device = model.named_device(replica) or default_device
-        if device == "cpu":
+        if device in ("cpu", REMOTE):
             size[_RAM] += model.memory_mb or ram_mb
         else:
             size[_RAM] += ram_mb
-            size[device if ":" in device else "cuda:0"] += model.memory_mb or vram_mb
+            for index in (device.partition(":")[2] or "0").split(","):
+                size[f"cuda:{index}"] += model.memory_mb or vram_mb
     return size
 
 

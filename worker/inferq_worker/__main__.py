@@ -9,7 +9,7 @@ from typing import Any
 
 from tenacity import wait_fixed
 
-from inferq_shared.errors import reason_for
+from inferq_shared.errors import InferqError, reason_for
 from inferq_shared.process import freeze_gc, run_process
 from inferq_shared.redis.connection import connect_redis
 from inferq_shared.retries import retrying
@@ -91,8 +91,11 @@ def _host_model(
     loaded.set_result(runner)
     try:
         runner.run_forever(RunContext(publisher.publish, cores, Watchdog(settings.hang_timeout_s)))
-    finally:
+    except InferqError as error:
+        log.error("%s This worker exits, and its jobs will run again.", error)
+    except BaseException:
         log.exception("The engine is broken. This worker exits, and its jobs will run again.")
+    finally:
         os._exit(1)
 
 

@@ -10,7 +10,7 @@ from inferq_worker.engines.loading import load_runner
 from inferq_worker.jobs.runner import Runner
 from inferq_worker.machine.cores import Cores
 from inferq_worker.machine.cpus import allowed_cpus, usable_cores
-from inferq_worker.machine.gpus import on_gpu, take_device
+from inferq_worker.machine.gpus import needs_cores, take_device
 from inferq_worker.machine.placement import take_share
 
 _VRAM_INTERVAL_S = 1
@@ -25,7 +25,7 @@ def load_in_place(settings: Settings, worker: Worker, replica: int) -> tuple[Run
         # Neighbours also compute outside their steps, and OpenMP's long spinning beside them is many times slower.
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
     cores = Cores(worker.id)
-    cores.needed = not on_gpu(configured, replica)
+    cores.needed = needs_cores(configured, replica)
     cores.mark_busy()
     try:
         runner = load_runner(take_device(configured, replica), share)

@@ -36,6 +36,11 @@ class EngineSpec:
     implied_by: Callable[["ModelSettings"], bool] = lambda _: False
     # What the loader reads and `inferq pull` downloads, under names of the engine's choosing.
     weights: Callable[["ModelSettings"], dict[str, Weights]] = lambda _: {}
+    # Raises ValueError for settings that do not go together.
+    check: Callable[["ModelSettings"], None] = lambda _: None
+    # The default for `slots`, if it is not the kinds'.
+    slots: int | None = None
+    spans_gpus: bool = False
 
 
 def _ends_with(model: "ModelSettings", pattern: str) -> bool:
@@ -66,8 +71,49 @@ def _diffusion_weights(model: "ModelSettings") -> dict[str, Weights]:
     }
 
 
+def _is_url(source: str) -> bool:
+    return source.lower().startswith(("http://", "https://"))
+
+
+def _check_server(model: "ModelSettings") -> None:
+    if bool(model.command) == _is_url(model.source):
+        raise ValueError("a server needs either a URL as its source, such as http://127.0.0.1:11434/v1, or a command")
+    if model.command and not any("{port}" in word for word in model.command):
+        raise ValueError("command needs {port} where the server takes its port")
+    own = ["chat_template", "context_tokens", "kv_cache_mb", *(() if model.command else ("device",))]
+    if given := [name for name in own if getattr(model, name)]:
+        raise ValueError(f"{given[0]} is up to the server: set it among the server's own options")
+
+
+def _check_vllm(model: "ModelSettings") -> None:
+    if not model.source or _is_url(model.source):
+        raise ValueError('vllm needs a hub id or a folder as its source. For a running server, use engine = "server"')
+
+
+def _declared_kinds(model: "ModelSettings") -> tuple[Kind, ...]:
+    return tuple(model.kinds or text_kinds(vision=True))
+
+
 # A model that names no engine gets the first that its settings imply.
 ENGINES = {
+    "server": EngineSpec(
+        loader="inferq_worker.engines.server.load:load",
+        # A link to a model's page or file is a mistake that the other engines explain.
+        implied_by=lambda model: bool(model.command) or (_is_url(model.source) and _ends_with(model, r"/v1|:\d+")),
+        settings=("command", "upstream_model", "upstream_api_key", "kinds"),
+        check=_check_server,
+        kinds=_declared_kinds,
+        spans_gpus=True,
+    ),
+    "vllm": EngineSpec(
+        loader="inferq_worker.engines.server.load:load_vllm",
+        settings=("command", "engine_options", "dtype", "trust_remote_code"),
+        check=_check_vllm,
+        weights=lambda model: {"model": Weights(model.source, "checkpoint")},
+        kinds=lambda _: text_kinds(vision=True),
+        slots=256,
+        spans_gpus=True,
+    ),
     "stable-diffusion": EngineSpec(
         loader="inferq_worker.engines.diffusion.load:load",
         extra="stable-diffusion",
@@ -103,4 +149,4 @@ ENGINES = {
     ),
 }
 # For `engine = "module:function"`, which is itself the loader, and finds its own weights.
-PLUG_IN = EngineSpec(settings=("kinds",), kinds=lambda model: tuple(model.kinds or text_kinds(vision=True)))
+PLUG_IN = EngineSpec(settings=("kinds",), kinds=_declared_kinds)

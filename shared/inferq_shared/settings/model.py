@@ -14,6 +14,8 @@ from inferq_shared.protocol.kinds import KINDS
 from inferq_shared.settings.engines import ENGINES, PLUG_IN, EngineSpec
 
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+# The device of a model that a running server computes.
+REMOTE = "remote"
 
 
 class ModelSettings(BaseModel):
@@ -62,7 +64,13 @@ class ModelSettings(BaseModel):
     strategy: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?) (fp32|fp16|bf16)$")
     # stable-diffusion: the parts of a model that comes in several files. `source` is then its diffusion model.
     components: dict[Literal["clip_l", "clip_g", "t5xxl", "llm", "vae"], str] = {}
-    # A plug-in engine: the jobs that it takes, which the gateway must know before it loads. Unset, they are text.
+    # server: the program that the worker starts, in place of a URL as `source`. For vllm, what stands for `vllm`.
+    command: list[str] = []
+    upstream_model: str | None = Field(None, min_length=1)
+    upstream_api_key: str | None = Field(None, pattern=r"^[!-~]+$", repr=False)
+    # vllm: options of `vllm serve`.
+    engine_options: dict[str, Any] = {}
+    # A plug-in engine or a server: the jobs that it takes, for the gateway to know early. Unset, they are text.
     kinds: Annotated[list[Kind], Field(min_length=1)] | None = None
 
     @property
@@ -79,6 +87,8 @@ class ModelSettings(BaseModel):
 
     def named_device(self, replica: int) -> str | None:
         """The replica's device, whichever setting names it."""
+        if self.engine == "server" and not self.command:
+            return REMOTE
         return self.device_of(replica) or (self.strategy and self.strategy.split()[0])
 
     def cpus_of(self, replica: int) -> list[int] | None:
@@ -95,11 +105,16 @@ class ModelSettings(BaseModel):
         with naming_bad_settings():
             return ModelSettings.model_validate(self.model_dump(exclude=recount) | given)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _command_needs_no_source(cls, data: Any) -> Any:
+        return {"source": "", **data} if isinstance(data, dict) and data.get("command") else data
+
     @field_validator("device")
     @classmethod
     def _check_device(cls, value: str | list[str] | None) -> str | list[str] | None:
         for device in [value] if isinstance(value, str) else value or []:
-            if not re.fullmatch(r"cpu|cuda(:[0-9]+)?", device):
+            if not re.fullmatch(r"cpu|cuda(:[0-9]+(,[0-9]+)*)?", device):
                 raise ValueError(f"expected cpu, cuda or a GPU such as cuda:0, not {device!r}")
         return value
 
@@ -122,12 +137,15 @@ class ModelSettings(BaseModel):
     @model_validator(mode="after")
     def _infer_engine(self) -> Self:
         self.engine = self.engine or next(name for name, spec in ENGINES.items() if spec.implied_by(self))
-        for owner, spec in {**ENGINES, "plug-in": PLUG_IN}.items():
+        for owner, spec in reversed({**ENGINES, "plug-in": PLUG_IN}.items()):
             for name in set(spec.settings) - set(self.engine_spec.settings):
                 if getattr(self, name) != ModelSettings.model_fields[name].default:
                     raise ValueError(f"{name} is a setting of the {owner} engine, and this model's is {self.engine}")
+        if "," in "".join(self.device or ()) and not self.engine_spec.spans_gpus:
+            raise ValueError("one model on several GPUs needs the engine vllm or server. For replicas, give a list")
+        self.engine_spec.check(self)
         if "slots" not in self.model_fields_set:
-            self.slots = max(KINDS[kind].slots for kind in self.possible_kinds)
+            self.slots = self.engine_spec.slots or max(KINDS[kind].slots for kind in self.possible_kinds)
         return self
 
 

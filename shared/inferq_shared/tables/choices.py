@@ -36,4 +36,6 @@ class Choices:
 
     def probabilities(self, choice: Json) -> dict[str, float]:
         """Of each label, in their order."""
+        if "choice_probabilities" not in choice:
+            raise InferqError("The model's server gave no probabilities. Leave out --confidence and --calibrate.")
         return {label: choice["choice_probabilities"][reply] for reply, label in self._labels_by_reply.items()}

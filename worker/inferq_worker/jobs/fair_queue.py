@@ -36,6 +36,19 @@ class FairQueue(Generic[Item]):
     def order(self, running: Counter[Flow]) -> FairOrder:
         return FairOrder(running + Counter({flow: len(items) for flow, items in self._flows.items()}), self._slots)
 
+    def items_of(self, flow: Flow) -> list[Item]:
+        """The oldest first."""
+        return self._flows[flow]
+
+    def furthest_over_share(self, running: Counter[Flow]) -> Flow:
+        order = self.order(running)
+        return max(+running, key=lambda flow: order.rank(flow, running[flow] - 1))
+
+    def displaced_by(self, flow: Flow, running: Counter[Flow]) -> Flow | None:
+        """The running flow that should give up a slot to this waiting one, if any."""
+        order, last = self.order(running), self.furthest_over_share(running)
+        return last if order.rank(last, running[last] - 1) > order.rank(flow, running[flow]) else None
+
     def heads(self, running: Counter[Flow]) -> list[Item]:
         """Each flow's oldest item, the next to run first. Keys that tie take turns."""
         order = self.order(running)

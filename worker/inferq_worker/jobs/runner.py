@@ -47,6 +47,9 @@ class Runner(ABC, Generic[Prepared]):
     device: str
     # A few words for users on how jobs run, and why.
     path: str | None = None
+    # It may refuse a request after `prepare`. It then calls `Attempt.begin` itself, once the request has been accepted,
+    # since a stream's status line goes out with that event.
+    accepts_late = False
     # Called between steps, on the runner's thread.
     set_threads: Callable[[int], None] | None = None
     # Any thread may call it.

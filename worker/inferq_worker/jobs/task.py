@@ -79,7 +79,8 @@ class Task(Generic[Prepared]):
                 if not attempt.outcome.done():
                     with self._deadlines.watching(attempt.job.id):
                         job = self._runner.prepare(attempt.job, body)
-                    batch.fragments += [] if attempt.job.batch_id else self._begin(attempt, job)
+                    if not attempt.job.batch_id and not self._runner.accepts_late:
+                        batch.fragments += self._begin(attempt, job)
                     prepared[attempt] = job
             except InferqError as error:
                 attempt.fail(error)

@@ -16,9 +16,9 @@ def usable_memory_bytes(cgroup: Path = CGROUP) -> int:
 
 
 def resident_bytes() -> int:
-    """This process's memory and its children's, since an image model lives in a child."""
+    """This process's memory and its children's, since an image model or a server lives in a child."""
     total = 0
-    for process in (psutil.Process(), *psutil.Process().children()):
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with suppress(psutil.Error):
             total += process.memory_info().rss
     return total

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from inferq_shared.outbound import Network
 from inferq_shared.settings import Settings
 from inferq_worker.machine.cpus import allowed_cpus, divide_cores, pin_to, usable_cores
-from inferq_worker.machine.gpus import on_gpu
+from inferq_worker.machine.gpus import needs_cores
 from inferq_worker.machine.memory import usable_memory_bytes
 
 
@@ -27,7 +27,7 @@ def take_share(settings: Settings, name: str, replica: int) -> Share:
         pin_to(cpus)
     others = [(key, other, index) for key, other in settings.models.items() for index in range(other.replicas)]
     others.remove((name, model, replica))
-    neighbours = [other.cpus_of(index) or everywhere for _, other, index in others if not on_gpu(other, index)]
+    neighbours = [other.cpus_of(index) or everywhere for _, other, index in others if needs_cores(other, index)]
     threads = model.threads or divide_cores(usable_cores(), cpus or everywhere, neighbours)
     memory_bytes = usable_memory_bytes()
     if settings.memory_budget_mb:

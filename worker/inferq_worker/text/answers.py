@@ -1,7 +1,7 @@
 """A text job as sequences for the scheduler, and those sequences as the job's result."""
 
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from inferq_shared.protocol.jobs import Job, Json
 from inferq_shared.protocol.kinds import text_kind
@@ -87,15 +87,5 @@ class Answers:
         )
 
     def result(self) -> Json:
-        kind, choices = text_kind(self.job.kind), []
-        for sequence in self.sequences:
-            choice = self._choices[sequence.index]
-            facts: Json = {
-                "index": sequence.index,
-                "logprobs": choice.logprobs,
-                "finish_reason": sequence.finish_reason,
-            }
-            facts |= {"choice_probabilities": choice.probabilities} if choice.probabilities else {}
-            choices.append(facts | kind.choice_fields(choice))
-        result = {**kind.envelope(self.job), "choices": choices, "usage": self.usage.to_completion_json()}
-        return result | {"truncated": True} if self.truncated else result
+        choices = [replace(self._choices[s.index], finish_reason=s.finish_reason) for s in self.sequences]
+        return text_kind(self.job.kind).result(self.job, choices, self.usage, self.truncated)

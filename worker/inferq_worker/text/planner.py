@@ -9,12 +9,12 @@ from importlib.metadata import version
 from inferq_shared.errors import InferqError
 from inferq_shared.outbound import Network
 from inferq_shared.protocol.jobs import Job, Json
-from inferq_shared.protocol.kinds import CHAT, KINDS
 from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, TextRequest
 from inferq_shared.settings import ModelSettings
 from inferq_worker.text.answers import Answers
 from inferq_worker.text.decoding.choices import Chooser, Rounds
 from inferq_worker.text.decoding.sequence import Sequence
+from inferq_worker.text.defaults import Defaults
 from inferq_worker.text.discovery.template import TemplateRefusal
 from inferq_worker.text.model import TextModel
 from inferq_worker.text.prompts.fitting import Prompt
@@ -34,34 +34,22 @@ class Planner:
         self._format = PromptFormat(model, settings, allowed_networks)
         self._answer_format = self._format.chat.answer
         self._chooser = Chooser(self._format.markers, self._answer_format, model.engine.context_tokens)
-        try:
-            example = {"messages": [{"role": "user", "content": ""}], **model.defaults, **settings.defaults}
-            defaults = CHAT.parse(example)
-        except InferqError as error:
-            raise InferqError(f"Bad setting defaults.{error}") from None
-        self._defaults = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"stop"}}
-        # Completions give this field another meaning.
-        if self._defaults.keys() & {"logprobs", "top_logprobs"}:
-            raise InferqError("Bad setting defaults.logprobs: only a request can ask for them")
-        # These end a turn, so they hold beside a request's own.
-        self._shapes = Shapes(self._format.chat, self._format.markers, turn_stops=defaults.stop)
+        self._defaults = Defaults({**model.defaults, **settings.defaults})
+        turn_stops = self._defaults.example.stop
+        self._shapes = Shapes(self._format.chat, self._format.markers, turn_stops)
         numerics = (settings.engine, settings.dtype, settings.int8, settings.load_in_4bit, settings.strategy)
-        parsing = (defaults.stop, self._answer_format, model.response_template)
+        parsing = (turn_stops, self._answer_format, model.response_template)
         self._identity = repr((version("inferq"), model.weights_id, model.engine.context_tokens, numerics, parsing))
 
     def plan(self, job: Job, body: Json) -> Answers:
-        request = KINDS[job.kind].parse(body)
-        unset = type(request).model_fields.keys() - request.model_fields_set
-        request = request.model_copy(update={name: value for name, value in self._defaults.items() if name in unset})
-        assert isinstance(request, ChatRequest | CompletionRequest)
+        request = self._defaults.request_of(job, body)
         if not all(0 <= token < len(self._model.vocabulary.pieces) for token in request.logit_bias):
             last = len(self._model.vocabulary.pieces) - 1
             raise InferqError(f"logit_bias: token ids run from 0 to {last}", param="logit_bias")
         prompts, shape = self._prompts(job, request)
         sequences = [s for n, prompt in enumerate(prompts) for s in self._sequences(job, request, prompt, n, shape)]
         rounds = [self._rounds(request, shape, sequence) for sequence in sequences]
-        deterministic = not request.temperature or request.seed is not None
-        reusable = request.cache and deterministic and bool(self._model.weights_id)
+        reusable = request.is_reusable and bool(self._model.weights_id)
         fingerprint = self._fingerprint(job, request, prompts)
         # Without its prompts, which may hold megabytes of pictures.
         options = request.model_copy(

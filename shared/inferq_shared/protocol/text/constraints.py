@@ -31,23 +31,20 @@ class Rule(NamedTuple):
 
 
 def content_rule(request: TextRequest) -> Rule | None:
-    outputs, form = request.structured_outputs, request.response_format
-    rules = []
-    if form:
-        schema = form.json_schema.definition if form.json_schema else form.definition
-        rules.append(_json("response_format", {"type": "object"} if schema is None else schema))
-    for param, schema in [("structured_outputs.json", outputs.definition), ("guided_json", request.guided_json)]:
-        if schema is not None:
-            rules.append(_json(param, schema))
-    for param, regex in [("structured_outputs.regex", outputs.regex), ("guided_regex", request.guided_regex)]:
-        if regex is not None:
-            rules.append(_regex(param, regex))
-    for param, choices in [("structured_outputs.choice", outputs.choice), ("guided_choice", request.guided_choice)]:
-        if choices:
-            rules.append(Rule(param, " | ".join(map(literal, choices))))
+    rules = [_json(*given) for given in _schemas(request).items()] + [_regex(*g) for g in _regexes(request).items()]
+    choices = {"structured_outputs.choice": request.structured_outputs.choice, "guided_choice": request.guided_choice}
+    rules += [Rule(param, " | ".join(map(literal, given))) for param, given in choices.items() if given]
     if len(rules) > 1:
         raise InferqError(f"Give only one of {rules[0].param} and {rules[1].param}.", param=rules[1].param)
     return rules[0] if rules else None
+
+
+def content_schema(request: TextRequest) -> Schema | None:
+    return next(iter(_schemas(request).values()), None)
+
+
+def content_regex(request: TextRequest) -> str | None:
+    return next(iter(_regexes(request).values()), None)
 
 
 def argument_schemas(request: TextRequest) -> dict[str, Schema]:
@@ -77,6 +74,21 @@ def literal(text: str) -> str:
 
 def json_lark(schema: Schema, spacing: Spacing = "spaced") -> str:
     return f"%json {json.dumps({**schema, 'x-guidance': _JSON_STYLES[spacing]}, ensure_ascii=False)}"
+
+
+def _schemas(request: TextRequest) -> dict[str, Schema]:
+    """By the field that holds each."""
+    given: dict[str, Schema | None] = {}
+    if form := request.response_format:
+        schema = form.json_schema.definition if form.json_schema else form.definition
+        given["response_format"] = {"type": "object"} if schema is None else schema
+    given |= {"structured_outputs.json": request.structured_outputs.definition, "guided_json": request.guided_json}
+    return {param: schema for param, schema in given.items() if schema is not None}
+
+
+def _regexes(request: TextRequest) -> dict[str, str]:
+    given = {"structured_outputs.regex": request.structured_outputs.regex, "guided_regex": request.guided_regex}
+    return {param: regex for param, regex in given.items() if regex is not None}
 
 
 def _arguments(function: Function, required: bool) -> Schema:

@@ -43,6 +43,16 @@ class TextKind(JobKind[R]):
         name = self.chunk_object if chunk else self.response_object
         return {"id": job.id, "object": name, "created": int(job.created_at), "model": job.model}
 
+    def result(self, job: Job, choices: list[Choice], usage: Usage, truncated: bool) -> Json:
+        spelled = [
+            {"index": index, "logprobs": choice.logprobs, "finish_reason": choice.finish_reason}
+            | ({"choice_probabilities": choice.probabilities} if choice.probabilities else {})
+            | self.choice_fields(choice)
+            for index, choice in enumerate(choices)
+        ]
+        result = {**self.envelope(job), "choices": spelled, "usage": usage.to_completion_json()}
+        return result | {"truncated": True} if truncated else result
+
     def validate(self, request: R) -> Kind:
         require_compilable(request)
         if request.ignore_eos and request.max_tokens:

@@ -136,6 +136,11 @@ class TextRequest(RequestBody):
         return self
 
     @property
+    def is_reusable(self) -> bool:
+        """Whether an equal request's answer may stand for this one's."""
+        return self.cache and (not self.temperature or self.seed is not None)
+
+    @property
     def choices(self) -> list[str]:
         """What a choice constraint allows."""
         return list(dict.fromkeys(self.guided_choice or self.structured_outputs.choice or ()))

@@ -14,6 +14,7 @@ class Choice:
     tool_calls: list[Json] = field(default_factory=list)
     logprobs: Json | None = None
     probabilities: Json | None = None
+    finish_reason: str | None = None
 
     def add(self, delta: Json) -> None:
         self.content += delta.get("content", "")
@@ -29,6 +30,15 @@ class Choice:
             for name, values in delta["logprobs"].items():
                 self.logprobs[name] += values
 
+    def as_deltas(self) -> list[Json]:
+        calls = [{"index": index, **call} for index, call in enumerate(self.tool_calls)]
+        parts: list[Json] = [
+            {"reasoning_content": self.reasoning},
+            {"content": self.content, "logprobs": self.logprobs},
+            {"tool_calls": calls, "choice_probabilities": self.probabilities},
+        ]
+        return [{name: value for name, value in part.items() if value} for part in parts if any(part.values())]
+
     def message(self) -> Json:
         message: Json = {"role": "assistant", "content": self.content}
         if self.reasoning:
@@ -43,12 +53,8 @@ def deltas_of(result: Json) -> list[Json]:
     deltas = []
     for choice in result["choices"]:
         message = choice.get("message") or {"content": choice["text"]}
-        calls = [{"index": index, **call} for index, call in enumerate(message.get("tool_calls", ()))]
-        parts: list[Json] = [
-            {"reasoning_content": message.get("reasoning_content")},
-            {"content": message["content"], "logprobs": choice["logprobs"]},
-            {"tool_calls": calls, "choice_probabilities": choice.get("choice_probabilities")},
-        ]
+        said = message["content"], message.get("reasoning_content", ""), message.get("tool_calls", [])
+        whole = Choice(*said, choice["logprobs"], choice.get("choice_probabilities"))
         place = {"index": choice["index"]} if len(result["choices"]) > 1 else {}
-        deltas += [{k: v for k, v in part.items() if v} | place for part in parts if any(part.values())]
+        deltas += [delta | place for delta in whole.as_deltas()]
     return deltas

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.process import log_failure
-from inferq_shared.protocol.fair_share import FairOrder, Flow
+from inferq_shared.protocol.fair_share import Flow
 from inferq_worker.jobs.fair_queue import FairQueue
 from inferq_worker.machine.clock import awake_time
 from inferq_worker.text.decoding.drafts import AcceptanceRates, Drafter
@@ -77,7 +77,7 @@ class Scheduler:
         feeds = self._choose()
         while sum(len(feed.tokens) for feed in feeds) > self._engine.free_tokens:
             if not self._slots.evict():
-                self._pause(self._last_running(self._waiting.order(self._flows)))
+                self._pause(self._newest(self._waiting.furthest_over_share(self._flows)))
                 feeds = self._choose()
         changed = self._run(feeds) if feeds else []
         for sequence, prefix in list(self._following.items()):
@@ -99,13 +99,9 @@ class Scheduler:
                 self._waiting.remove(sequence.flow, sequence, served=True)
                 self._start(sequence, prefix)
                 continue
-            order = self._waiting.order(self._flows)
-            last = self._last_running(order)
-            if order.rank(last.flow, self._flows[last.flow] - 1) <= order.rank(
-                sequence.flow, self._flows[sequence.flow]
-            ):
+            if not (displaced := self._waiting.displaced_by(sequence.flow, self._flows)):
                 return
-            self._pause(last)
+            self._pause(self._newest(displaced))
 
     def _next_to_admit(self) -> Scheduled | None:
         """A key's next prompt waits until the next step would reach it."""
@@ -116,9 +112,7 @@ class Scheduler:
         ahead = (s for s in self._running.values() if s.owner == sequence.owner and s.priority <= sequence.priority)
         return sum(len(s.tokens) - s.computed - 1 for s in ahead if s not in self._following)
 
-    def _last_running(self, order: FairOrder) -> Scheduled:
-        """The newest sequence of the flow that is furthest over its share."""
-        flow = max(+self._flows, key=lambda flow: order.rank(flow, self._flows[flow] - 1))
+    def _newest(self, flow: Flow) -> Scheduled:
         return max((sequence for sequence in self._running.values() if sequence.flow == flow), key=_order)
 
     def _best_prefix(self, sequence: Scheduled) -> Prefix:

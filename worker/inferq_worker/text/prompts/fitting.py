@@ -21,33 +21,37 @@ class Prompt:
 
 def fitted(request: ChatRequest, render: Callable[[ChatRequest], Prompt], most_tokens: int) -> Prompt:
     """Parts with `truncate` are cut to one length, the longest that fits."""
-    marked = [p for message in request.messages for p in message.content if isinstance(p, TextPart) and p.truncate]
-    if not marked:
+    if not (longest := longest_marked_chars(request)):
         return render(request)
 
     def cut_to(chars: int) -> Prompt | None:
         try:
-            prompt = render(_with_parts_cut(request, chars))
+            prompt = render(with_parts_cut(request, chars))
         except InferqError as error:
             if error.code != "context_length_exceeded":
                 raise
             return None
         return prompt if len(prompt.tokens) <= most_tokens else None
 
-    longest = max(len(part.text) for part in marked)
     if whole := cut_to(longest):
         return whole
     chars = bisect.bisect_left(range(longest), True, key=lambda chars: cut_to(chars) is None) - 1
     if chars < 1:
-        raise InferqError(
-            "The prompt is too long for the context even without the parts to truncate.",
-            "context_length_exceeded",
-            "messages",
-        )
-    return replace(render(_with_parts_cut(request, chars)), truncated=True)
+        raise no_room()
+    return replace(render(with_parts_cut(request, chars)), truncated=True)
 
 
-def _with_parts_cut(request: ChatRequest, chars: int) -> ChatRequest:
+def longest_marked_chars(request: ChatRequest) -> int:
+    parts = (part for message in request.messages for part in message.content)
+    return max((len(part.text) for part in parts if isinstance(part, TextPart) and part.truncate), default=0)
+
+
+def no_room() -> InferqError:
+    message = "The prompt is too long for the context even without the parts to truncate."
+    return InferqError(message, "context_length_exceeded", "messages")
+
+
+def with_parts_cut(request: ChatRequest, chars: int) -> ChatRequest:
     def cut(part: TextPart | ImagePart) -> TextPart | ImagePart:
         return (
             part.model_copy(update={"text": part.text[:chars]})

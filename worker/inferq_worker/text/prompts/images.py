@@ -3,7 +3,7 @@
 import base64
 import binascii
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from urllib.parse import unquote
 
@@ -12,6 +12,7 @@ from cachetools import LRUCache
 from inferq_shared import outbound
 from inferq_shared.errors import InferqError
 from inferq_shared.limits import MAX_FETCH_S, MAX_FETCHED_BYTES, MAX_IMAGE_BYTES, too_large
+from inferq_shared.protocol.jobs import DEFAULT_OWNER
 from inferq_shared.protocol.text.messages import ImageUrl
 from inferq_worker.text.model import Vision
 from inferq_worker.text.picture import Picture, Tile
@@ -28,9 +29,7 @@ class ImageReader:
         self._decoding = threading.Lock()
 
     def layouts(self, images: Sequence[ImageUrl], owner: str) -> list[list[int | Tile]]:
-        fetched = self._fetch(list({image.url for image in images if image.url[:5].lower() != "data:"}))
-        files = (fetched[image.url] if image.url in fetched else _decode(image.url) for image in images)
-        return [self._layout(Picture(data, i.detail == "low", owner)) for i, data in zip(images, files, strict=True)]
+        return [self._layout(picture) for picture in read_pictures(images, self._allowed_networks, owner)]
 
     def _layout(self, picture: Picture) -> list[int | Tile]:
         with self._decoding:
@@ -38,14 +37,23 @@ class ImageReader:
                 self._layouts[picture.key] = _of(_NO_PICTURE, self._vision.layout(picture))
             return _of(picture, self._layouts[picture.key])
 
-    def _fetch(self, urls: list[str]) -> dict[str, bytes]:
-        if not urls:
-            return {}
-        try:
-            files = outbound.download(urls, self._allowed_networks, MAX_IMAGE_BYTES, MAX_FETCHED_BYTES, MAX_FETCH_S)
-        except InferqError as error:
-            raise InferqError(f"An image could not be fetched: {error}.", "invalid_image_url") from None
-        return dict(zip(urls, files, strict=True))
+
+def read_pictures(
+    images: Sequence[ImageUrl], allowed_networks: Collection[outbound.Network], owner: str = DEFAULT_OWNER
+) -> Iterator[Picture]:
+    fetched = _fetch(list({image.url for image in images if image.url[:5].lower() != "data:"}), allowed_networks)
+    for image in images:
+        yield Picture(fetched[image.url] if image.url in fetched else _decode(image.url), image.detail == "low", owner)
+
+
+def _fetch(urls: list[str], allowed_networks: Collection[outbound.Network]) -> dict[str, bytes]:
+    if not urls:
+        return {}
+    try:
+        files = outbound.download(urls, allowed_networks, MAX_IMAGE_BYTES, MAX_FETCHED_BYTES, MAX_FETCH_S)
+    except InferqError as error:
+        raise InferqError(f"An image could not be fetched: {error}.", "invalid_image_url") from None
+    return dict(zip(urls, files, strict=True))
 
 
 def _decode(data_url: str) -> bytes:

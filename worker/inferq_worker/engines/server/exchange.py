@@ -1,0 +1,105 @@
+"""One try at getting a call's answer from the server."""
+
+import json
+from collections.abc import Callable
+from functools import partial
+
+from inferq_shared.errors import InferqError
+from inferq_shared.protocol.jobs import Job, Json
+from inferq_shared.protocol.text.constraints import content_schema
+from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, TextRequest
+from inferq_shared.protocol.usage import Usage
+from inferq_worker.engines.server.bodies import Bodies
+from inferq_worker.engines.server.choices import choose
+from inferq_worker.engines.server.markers import MarkerGuard
+from inferq_worker.engines.server.reply import Reply
+from inferq_worker.engines.server.upstream import ServerFault, Upstream
+from inferq_worker.text.prompts.fitting import longest_marked_chars, no_room, with_parts_cut
+
+# How much of a truncated part is kept for the next try. A server refuses a long prompt before it computes any of it.
+_KEPT_FRACTION = 0.9
+
+OnDelta = Callable[[Json], None]
+
+
+class EmptyStream(ServerFault):
+    """llama-cpp-python says 200 before it looks at a streamed request, so that is all that its refusal shows."""
+
+
+def can_relay(request: TextRequest) -> bool:
+    """Whether what the server writes first is sure to be the answer."""
+    return not request.choices and not (isinstance(request, ChatRequest) and longest_marked_chars(request))
+
+
+class Exchange:
+    def __init__(self, upstream: Upstream, bodies: Bodies) -> None:
+        self._upstream = upstream
+        self._bodies = bodies
+        self._markers = MarkerGuard(upstream, bodies.dialect, bodies.model)
+
+    async def answer(self, job: Job, request: ChatRequest | CompletionRequest, on_delta: OnDelta | None) -> Reply:
+        """With `on_delta`, the server is asked for a stream. Raises InferqError or ServerFault."""
+        if not isinstance(request, ChatRequest) or not (longest := longest_marked_chars(request)):
+            return await self._answer(job, request, on_delta)
+        chars = longest
+        while chars:
+            try:
+                reply = await self._answer(job, with_parts_cut(request, chars), on_delta)
+            except InferqError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+            else:
+                if not _lacked_room(request, reply):
+                    reply.truncated = chars < longest
+                    return reply
+            chars = int(chars * _KEPT_FRACTION)
+        raise no_room()
+
+    async def _answer(self, job: Job, request: ChatRequest | CompletionRequest, on_delta: OnDelta | None) -> Reply:
+        body = await self._markers.escaped(self._bodies.of(job, request))
+        if request.choices:
+            return await choose(self._bodies, request, body, partial(self._ask, request, on_delta=None))
+        reply = await self._ask(request, body, on_delta)
+        _require_constraints_held(request, reply)
+        return reply
+
+    async def _ask(self, request: TextRequest, body: Json, on_delta: OnDelta | None) -> Reply:
+        path, reply = "chat/completions" if isinstance(request, ChatRequest) else "completions", Reply(request)
+        if not on_delta:
+            reply.add(await self._upstream.ask(path, body))
+        else:
+            streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
+            try:
+                await self._upstream.stream(path, streamed, lambda c: on_delta(d) if (d := reply.add(c)) else None)
+            except ServerFault as fault:
+                raise fault if reply.deltas or fault.status else EmptyStream(str(fault)) from None
+        if not reply.choice.finish_reason:
+            fault_type = ServerFault if reply.deltas else EmptyStream
+            raise fault_type("The server's answer broke off.")
+        if not reply.usage:
+            # A token comes in a chunk of its own, and the prompt is still in the server's cache.
+            (counted := Reply(request)).add(
+                await self._upstream.ask(path, body | {"max_tokens": 1}) if on_delta else {}
+            )
+            reply.usage = Usage(counted.usage.input_tokens if counted.usage else 0, output_tokens=reply.deltas)
+        return reply
+
+
+def _lacked_room(request: ChatRequest, reply: Reply) -> bool:
+    """Truncating leaves room for `max_tokens`, or a quarter of the context."""
+    usage = reply.usage or Usage()
+    quarter = (usage.input_tokens + usage.output_tokens) // 4
+    return reply.choice.finish_reason == "length" and usage.output_tokens < min(request.max_tokens or quarter, quarter)
+
+
+def _require_constraints_held(request: TextRequest, reply: Reply) -> None:
+    """A server that lacks a feature ignores the field."""
+    if reply.choice.finish_reason != "stop" or request.stop:
+        return
+    if isinstance(request, ChatRequest) and request.must_call:
+        raise InferqError("The server made no call, though tool_choice asks for one.", "engine_error")
+    if content_schema(request) is not None:
+        try:
+            json.loads(reply.choice.content, strict=False)
+        except ValueError:
+            raise InferqError("The server did not hold the answer to the schema.", "engine_error") from None
