@@ -1,6 +1,7 @@
 # Put INFERQ_API_KEY, POSTGRES_PASSWORD and REDIS_PASSWORD in .env, each from `openssl rand -hex 24`. Then:
-#   docker compose up --build                  the gateway and a CPU worker
-#   docker compose --profile gpu up --build    and a GPU worker
+#   docker compose up --build                               the gateway and a CPU worker
+#   docker compose --profile gpu up --build                 and a GPU worker on vLLM
+#   docker compose --profile gpu-transformers up --build    or one on the transformers engine
 
 x-stores: &stores
   INFERQ_DATABASE_URL: postgresql://inferq:${POSTGRES_PASSWORD:?set it in .env}@postgres:5432/inferq
@@ -15,7 +16,7 @@ x-inferq: &inferq
 
 x-worker: &worker
   <<: *inferq
-  environment:
+  environment: &worker-environment
     <<: *stores
     HF_TOKEN: ${HF_TOKEN:-}
   volumes: [models:/models]
@@ -47,13 +48,27 @@ services:
 
   worker-gpu:
     <<: *worker
-    profiles: [gpu]
+    profiles: [gpu-transformers]
     build: { context: ., dockerfile: docker/Dockerfile, target: worker-gpu }
     command: [inferq, worker, "${GPU_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}", --device, "cuda:0"]
-    deploy:
+    deploy: &one-gpu
       resources:
         reservations:
           devices: [{ driver: nvidia, count: 1, capabilities: [gpu] }]
+
+  worker-vllm:
+    <<: *worker
+    profiles: [gpu]
+    build: { context: ., dockerfile: docker/Dockerfile, target: worker-vllm }
+    command: [inferq, worker, "${GPU_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}", --device, "cuda:0"]
+    environment:
+      <<: *worker-environment
+      INFERQ_MODELS: >-
+        {"${GPU_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}":
+        {"engine": "vllm", "source": "${GPU_MODEL:-HuggingFaceTB/SmolLM2-1.7B-Instruct}"}}
+    # vLLM's processes talk through shared memory, of which a container has 64 MB.
+    shm_size: 2g
+    deploy: *one-gpu
 
   redis:
     image: redis:7-alpine

@@ -7,6 +7,7 @@ from hypothesis import settings
 from harness import Stack
 from services import INITDB, Postgres, RedisServer
 
+pytest.register_assert_rewrite("conformance")
 settings.register_profile("inferq", derandomize=True, deadline=None, database=None)
 settings.load_profile("inferq")
 

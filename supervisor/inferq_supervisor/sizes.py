@@ -6,7 +6,7 @@ from typing import NamedTuple, Self
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import Settings
-from inferq_shared.settings.model import REMOTE
+from inferq_shared.settings.model import gpus_in
 from inferq_shared.store.workers import WorkerDetails
 from inferq_supervisor.budget import Memory
 
@@ -32,13 +32,10 @@ def size_of(settings: Settings, name: str, reported: MemoryUse) -> Memory:
     ram_mb, vram_mb = (math.inf if n is None else n / 2**20 for n in (reported.memory_bytes, reported.vram_bytes))
     size: defaultdict[str, float] = defaultdict(float)
     for replica in range(model.replicas):
-        device = model.named_device(replica) or default_device
-        if device in ("cpu", REMOTE):
-            size[_RAM] += model.memory_mb or ram_mb
-        else:
-            size[_RAM] += ram_mb
-            for index in (device.partition(":")[2] or "0").split(","):
-                size[f"cuda:{index}"] += model.memory_mb or vram_mb
+        gpus = gpus_in(model.named_device(replica) or default_device)
+        size[_RAM] += ram_mb if gpus else model.memory_mb or ram_mb
+        for gpu in gpus:
+            size[gpu] += model.memory_mb or vram_mb
     return size
 
 

@@ -33,21 +33,21 @@ def with_transformers(source, shares=True, **options):
     return Subject(model, logits, greedy, shares)
 
 
-def save_tiny(folder, model_type, dtype=torch.bfloat16, **options):
-    """A small model of the real architecture, with random weights and SmolLM2's tokenizer."""
+def save_tiny(folder, model_type, dtype=torch.bfloat16, tokenizer=None, **options):
+    """A small model of the real architecture, with random weights, and SmolLM2's tokenizer or the one in a folder."""
     sizes = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "initializer_range": 0.1}
     tokens = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **{**sizes, **tokens, **options})
     transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
-        shutil.copy(hf_hub_download(SMALLEST_MODEL, name), Path(folder) / name)
+        shutil.copy(tokenizer / name if tokenizer else hf_hub_download(SMALLEST_MODEL, name), Path(folder) / name)
 
 
-def tiny(model_type, shares=True, **options):
+def tiny(model_type, shares=True, loading=None, **options):
     with tempfile.TemporaryDirectory() as folder:
         save_tiny(folder, model_type, **options)
-        return with_transformers(folder, shares)
+        return with_transformers(folder, shares, **loading or {})
 
 
 GQA = {"num_key_value_heads": 2, "intermediate_size": 96}

@@ -1,5 +1,6 @@
 """docker-compose.yml's own commands and variables, run as processes with loopback for its network."""
 
+import json
 import re
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import openai
 import yaml
 
 from harness import environment, free_port, until
+from inferq_shared.settings import Settings
 from inferq_supervisor.redis_server import redis_command_in
 from workloads import SMALLEST_MODEL
 
@@ -23,6 +25,16 @@ def test_it_has_no_default_password_no_root_and_one_published_port():
     assert [name for name, service in services.items() if "ports" in service] == ["gateway"]
     assert all("healthcheck" in service and ("build" in service or service["user"]) for service in services.values())
     assert {sign for name, sign in re.findall(r"\$\{(\w+):(.)", COMPOSE) if name in SECRETS} == {"?"}
+
+
+def test_the_gpu_profiles_worker_runs_its_model_on_vllm():
+    text = re.sub(r"\$\{\w+:.([^}]*)\}", r"\1", COMPOSE)
+    (service,) = [
+        service for service in yaml.safe_load(text)["services"].values() if service.get("profiles") == ["gpu"]
+    ]
+    name = service["command"][2]
+    model = Settings(models=json.loads(service["environment"]["INFERQ_MODELS"])).serving([name]).models[name]
+    assert (model.engine, model.source) == ("vllm", name)
 
 
 def test_its_commands_serve_a_job_and_pass_their_health_checks(tmp_path, postgres):

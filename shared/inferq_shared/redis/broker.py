@@ -21,8 +21,8 @@ def make_celery(redis_url: str) -> Celery:
     app.conf.update(
         # These two, unlike broker_url, are not overridden by another program's CELERY_BROKER_URL.
         # They are placeholders: the transport connects by its own option.
-        broker_read_url="redis://",
-        broker_write_url="redis://",
+        broker_read_url="redis://unused",
+        broker_write_url="redis://unused",
         broker_transport="inferq_shared.redis.kombu_queues:Transport",
         broker_connection_max_retries=None,
         broker_connection_retry_on_startup=True,

@@ -118,7 +118,7 @@ ENGINES = {
         loader="inferq_worker.engines.diffusion.load:load",
         extra="stable-diffusion",
         implied_by=lambda model: bool(model.components) or _ends_with(model, r"\.safetensors|\.ckpt"),
-        settings=("components",),
+        settings=("components", "flash_attention", "offload"),
         weights=_diffusion_weights,
         kinds=lambda _: ("image",),
     ),

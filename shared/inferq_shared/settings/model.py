@@ -64,6 +64,9 @@ class ModelSettings(BaseModel):
     strategy: str | None = Field(None, pattern=r"^(cpu|cuda(:\d+)?) (fp32|fp16|bf16)$")
     # stable-diffusion: the parts of a model that comes in several files. `source` is then its diffusion model.
     components: dict[Literal["clip_l", "clip_g", "t5xxl", "llm", "vae"], str] = {}
+    # Both lower the GPU memory that a drawing takes. Offloading keeps weights in RAM between their uses.
+    flash_attention: bool = False
+    offload: bool = False
     # server: the program that the worker starts, in place of a URL as `source`. For vllm, what stands for `vllm`.
     command: list[str] = []
     upstream_model: str | None = Field(None, min_length=1)
@@ -147,6 +150,12 @@ class ModelSettings(BaseModel):
         if "slots" not in self.model_fields_set:
             self.slots = self.engine_spec.slots or max(KINDS[kind].slots for kind in self.possible_kinds)
         return self
+
+
+def gpus_in(device: str) -> list[str]:
+    """Each as cuda:N."""
+    kind, _, numbers = device.partition(":")
+    return [] if kind in ("cpu", REMOTE) else [f"cuda:{number}" for number in (numbers or "0").split(",")]
 
 
 def _parse_cpus(text: str) -> list[int]:

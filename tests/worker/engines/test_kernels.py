@@ -24,7 +24,7 @@ from inferq_worker.engines.kernels.attention import attend
 from inferq_worker.engines.kernels.plan import plan_attention
 from inferq_worker.engines.kernels.products import PANEL, multiply
 from inferq_worker.engines.kernels.vectors import LANES
-from subjects import SUBJECTS
+from subjects.every import SUBJECTS
 from subjects.hf import EXPERTS, GQA, save_tiny
 from subjects.subject import load
 from workloads import SMALLEST_MODEL

@@ -9,9 +9,11 @@ import subprocess
 import sys
 import tomllib
 from pathlib import Path
+from types import SimpleNamespace
 
 import llama_cpp
 import numpy as np
+import psutil
 import pytest
 from llama_cpp import mtmd_cpp
 from PIL import Image, ImageDraw
@@ -21,6 +23,8 @@ from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import Feed
 from inferq_worker.engines.common.sizing import kv_budget_bytes
+from inferq_worker.engines.llama import native
+from inferq_worker.engines.llama.load import _kv_budget
 from inferq_worker.engines.llama.native import Handle
 from inferq_worker.engines.llama.sizes import Footprint, choose_sizes
 from inferq_worker.engines.llama.vocabulary import LlamaVocabulary
@@ -432,3 +436,18 @@ def test_cogvlm_gives_each_job_of_a_step_its_own_logits(tmp_path):
         expected.append(last)
     feeds = [Feed(slot, 0, prompt, 1) for slot, prompt in enumerate(prompts)]
     assert_close(engine.feed([Feed(3, 0, [4, 4], 0), *feeds]), expected)
+
+
+def test_a_devices_free_memory_is_read_from_ggml():
+    native.start()
+    cpu = 0
+    assert native.free_device_bytes(cpu) == psutil.virtual_memory().total
+    assert (native.free_device_bytes() is None) != llama_cpp.llama_supports_gpu_offload()
+
+
+@pytest.mark.parametrize(("gpu_layers", "expected"), [(None, 500), (20, 1000), (2, 4210)])
+def test_the_cache_is_sized_by_the_memory_that_its_layers_are_in(monkeypatch, gpu_layers, expected):
+    monkeypatch.setattr(native, "free_device_bytes", lambda: 1000)
+    monkeypatch.setattr(llama_cpp, "llama_model_n_layer", lambda _: 40)
+    settings = ModelSettings(source="a.gguf", gpu_layers=gpu_layers)
+    assert _kv_budget(SimpleNamespace(pointer=None), settings, Share(1, 4000), gpu=True) == expected

@@ -342,3 +342,9 @@ def test_a_lora_is_not_a_model(load, tmp_path):
     save_file({"lora_unet_mid_block.lora_down.weight": np.zeros((1, 1))}, tmp_path / "style.safetensors")
     with pytest.raises(InferqError, match="holds a LoRA"):
         load(tmp_path / "style.safetensors")
+
+
+def test_flash_attention_and_offloading_draw_about_the_same_image(load, checkpoint):
+    plain, lean = (draw(load(checkpoint, flash_attention=on, offload=on)) for on in (False, True))
+    difference = np.subtract(*(np.asarray(Image.open(io.BytesIO(png)), float) for png in (plain, lean)))
+    assert np.abs(difference).mean() < 2

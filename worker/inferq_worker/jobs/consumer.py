@@ -13,7 +13,8 @@ from inferq_shared.store.workers import Worker
 from inferq_worker.jobs.leases import Leases
 
 # A message takes a thread until its jobs end. Threads start only when needed, and the dispatcher bounds the messages.
-_MAX_THREADS = 100_000
+# kombu warns of a higher number.
+_MAX_THREADS = 65_535
 
 
 def consume(

@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
+from inferq_shared.settings.model import gpus_in
 
 _VISIBLE_GPUS = "CUDA_VISIBLE_DEVICES"
 
@@ -42,6 +43,11 @@ def missing_gpu(device: object, count: int) -> InferqError:
 def needs_cores(model: ModelSettings, replica: int) -> bool:
     """Not if it computes on a GPU, or on a server of its own."""
     return model.named_device(replica) in (None, "cpu")
+
+
+def gpus_of(model: ModelSettings, replica: int) -> set[str]:
+    """A model that names no device takes the first GPU, if there is one."""
+    return set(gpus_in(model.named_device(replica) or "cuda"))
 
 
 def vram_bytes_of(pids: Collection[int]) -> int | None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from inferq_shared.outbound import Network
 from inferq_shared.settings import Settings
 from inferq_worker.machine.cpus import allowed_cpus, divide_cores, pin_to, usable_cores
-from inferq_worker.machine.gpus import needs_cores
+from inferq_worker.machine.gpus import gpus_of, needs_cores
 from inferq_worker.machine.memory import usable_memory_bytes
 
 
@@ -17,6 +17,8 @@ class Share:
     cache_bytes: int
     # The private networks that users' URLs may reach.
     allowed_networks: Collection[Network] = ()
+    # The other workers that may use its GPU.
+    gpu_neighbours: int = 0
 
 
 def take_share(settings: Settings, name: str, replica: int) -> Share:
@@ -32,4 +34,5 @@ def take_share(settings: Settings, name: str, replica: int) -> Share:
     memory_bytes = usable_memory_bytes()
     if settings.memory_budget_mb:
         memory_bytes = min(memory_bytes, settings.memory_budget_mb * 2**20)
-    return Share(threads, memory_bytes // 4 // (1 + len(others)), settings.allowed_networks)
+    gpu_neighbours = sum(bool(gpus_of(model, replica) & gpus_of(other, index)) for _, other, index in others)
+    return Share(threads, memory_bytes // 4 // (1 + len(others)), settings.allowed_networks, gpu_neighbours)

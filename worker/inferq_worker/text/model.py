@@ -6,12 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from inferq_worker.text.picture import Picture, Tile
+from inferq_worker.text.shortlist import Logits as Logits
 
-Logits = NDArray[np.float32]
 # For a model that names no limit, such as a recurrent one.
 DEFAULT_CONTEXT_TOKENS = 8192
 
@@ -57,6 +54,7 @@ class Engine(Protocol):
 
         shares                False if `share` never succeeds, so that no ended job's slot is kept.
         short_context_tokens  A sequence that grows past this is computed again, and shares nothing with shorter ones.
+        shortlist             Called in place of `feed`, with each wanted row's temperature too. It returns Shortlists.
         path                  A few words for users on how jobs run, and why.
     """
 

@@ -11,10 +11,10 @@ log = logging.getLogger(__name__)
 
 
 def kv_budget_bytes(settings: ModelSettings, share: Share, free_vram_bytes: int | None = None) -> int:
-    """For the KV cache or for recurrent states. Half of a GPU's free memory is left for a step's own tensors."""
+    """For the KV cache or for recurrent states. A GPU's workers get equal parts, and one part is left for steps."""
     if settings.kv_cache_mb:
         return settings.kv_cache_mb * 2**20
-    return share.cache_bytes if free_vram_bytes is None else free_vram_bytes // 2
+    return share.cache_bytes if free_vram_bytes is None else free_vram_bytes // (2 + share.gpu_neighbours)
 
 
 def wanted_context(settings: ModelSettings, trained_tokens: int | None) -> int:

@@ -23,7 +23,8 @@ def load(settings: ModelSettings, share: Share) -> ImageModel:
     main = files.get("model") or files["diffusion_model"]
     if main.suffix == ".safetensors":
         _require_image_model(main)
-    model = ModelInChild(files, name_of(settings.source, main), share.threads)
+    options = {"diffusion_flash_attn": settings.flash_attention, "offload_params_to_cpu": settings.offload}
+    model = ModelInChild(files, name_of(settings.source, main), share.threads, options)
     if settings.device and (settings.device == "cpu") != (model.device == "cpu"):
         model.stop()
         raise InferqError(

@@ -36,8 +36,8 @@ _libc = ctypes.CDLL(None)
 
 
 class NativeModel:
-    def __init__(self, files: dict[str, Path], model_name: str, threads: int) -> None:
-        """`files` are named as the library names them: model, diffusion_model, vae, t5xxl and so on."""
+    def __init__(self, files: dict[str, Path], model_name: str, threads: int, options: dict[str, bool]) -> None:
+        """`options` and `files` have the library's names: model, diffusion_model, vae, t5xxl and so on."""
         self._log: list[tuple[int, str]] = []
         self._on_step: Callable[[int], None] = lambda step: None
         # The library keeps bare pointers to these. Its log quotes prompts, so it is kept in memory only.
@@ -50,6 +50,8 @@ class NativeModel:
         params = sd.sd_ctx_params_t()
         sd._lib.sd_ctx_params_init(ctypes.byref(params))
         params.n_threads, params.free_params_immediately = threads, False
+        for name, value in options.items():
+            setattr(params, name, value)
         for name, path in files.items():
             setattr(params, f"{name}_path", os.fsencode(path))
         self._context = sd.new_sd_ctx(ctypes.byref(params))

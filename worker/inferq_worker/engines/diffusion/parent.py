@@ -20,8 +20,8 @@ class ModelInChild:
     family: Family
     samplers: Sequence[str] = tuple(SAMPLERS)
 
-    def __init__(self, files: dict[str, Path], model_name: str, threads: int) -> None:
-        self._arguments = files, model_name, threads
+    def __init__(self, files: dict[str, Path], model_name: str, threads: int, options: dict[str, bool]) -> None:
+        self._arguments = files, model_name, threads, options
         self.device, self.family = self._start()
 
     def revive(self) -> None:

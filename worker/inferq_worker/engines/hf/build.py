@@ -12,12 +12,13 @@ from inferq_shared.errors import InferqError, describe
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines import kernels
 from inferq_worker.engines.base import Engine, Vocabulary
+from inferq_worker.engines.common import torch_devices
 from inferq_worker.engines.common.sizing import fitted_context, kv_budget_bytes, wanted_context
-from inferq_worker.engines.common.torch_devices import free_vram_bytes
 from inferq_worker.engines.hf import attention, tower
 from inferq_worker.engines.hf.checkpoint import Checkpoint
 from inferq_worker.engines.hf.longrope import rotate_by_sequence
 from inferq_worker.engines.hf.mixers import find_mixers, run_in_groups
+from inferq_worker.engines.hf.on_gpu import speed_up
 from inferq_worker.engines.hf.packed import PackedEngine
 from inferq_worker.engines.hf.plain import PlainEngine
 from inferq_worker.engines.hf.step import AttentionCall, Memory, Unsupported
@@ -67,6 +68,8 @@ def build_engine(
         fuse_layers(model, calls, context_tokens)
     engine = PackedEngine(model, vision, calls, Memory(capacity, slots), context_tokens, rewinds=not survey.states)
     engine.path = f"batched, with {'compiled kernels' if compiled else 'portable attention'}"
+    if torch_devices.is_gpu(model.device):
+        speed_up(engine, model, calls)
     if settings.int8:
         if not compiled:
             raise InferqError("int8 needs the compiled kernels, and the log says why they are not used.")
@@ -127,7 +130,10 @@ def _pack(model: Any, vision: HfVision | None, survey: Survey, wanted: int) -> t
 
 def _sizes(model: Any, settings: ModelSettings, share: Share, wanted: int, per_token: int, per_slot: int) -> _Sizes:
     """Recurrent states may take all of the cache's memory that two whole contexts leave, and at least half."""
-    budget, per_token = kv_budget_bytes(settings, share, free_vram_bytes(model.device)), max(per_token, _RECORD_BYTES)
+    budget, per_token = (
+        kv_budget_bytes(settings, share, torch_devices.free_vram_bytes(model.device)),
+        max(per_token, _RECORD_BYTES),
+    )
     for_states = max(budget // 2, budget - 2 * wanted * per_token)
     slots = 2 * min(settings.slots, max(1, for_states // max(1, 2 * per_slot)))
     if slots < 2 * settings.slots:

@@ -22,6 +22,7 @@ from inferq_worker.engines.common.torch_devices import default_device, existing_
 from inferq_worker.engines.hf import preflight
 from inferq_worker.engines.hf.adapter import link_files, merge_adapter
 from inferq_worker.engines.hf.dequantize import Decoder, dequantize
+from inferq_worker.engines.hf.experts import find_experts, quantize_experts
 from inferq_worker.engines.hf.failures import reading
 from inferq_worker.engines.hf.precision import widen_arithmetic
 from inferq_worker.engines.hf.quantization import quantization_of
@@ -115,7 +116,12 @@ class Checkpoint:
             options["quantization_config"] = four_bits
         auto: Any = AutoModelForImageTextToText if self.has_vision else AutoModelForCausalLM
         with reading("the model's weights"):
-            if self._runs_quantized:
+            if self._settings.load_in_4bit and not self._quantization and find_experts(self._empty(auto, self._config)):
+                # The experts would not fit on the GPU before they are quantised.
+                model, report = auto.from_pretrained(self.folder, device_map={"": "cpu"}, **options)
+                quantize_experts(model, self.device)
+                model.to(self.device)
+            elif self._runs_quantized:
                 model, report = auto.from_pretrained(self.folder, device_map={"": str(self.device)}, **options)
             elif self._quantization:
                 model, report = self._from_dequantized(auto, self._quantization.decoder, options)
@@ -131,10 +137,13 @@ class Checkpoint:
         if options["dtype"] == "auto":
             options = {**options, "dtype": config.dtype or config.get_text_config().dtype or "bfloat16"}
         # An auto class takes no state dict, but it chooses the class that does.
-        with torch.device("meta"):
-            empty = auto.from_config(config, **self.options)
+        empty = self._empty(auto, config)
         weights = dequantize(weight_files(self.folder), decoder)
         return type(empty).from_pretrained(None, config=empty.config, state_dict=weights, **options)
+
+    def _empty(self, auto: Any, config: Any) -> Any:
+        with torch.device("meta"):
+            return auto.from_config(copy.deepcopy(config), **self.options)
 
 
 def _require_fit(architecture: str, report: dict[str, Any]) -> None:

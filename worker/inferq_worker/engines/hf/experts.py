@@ -1,4 +1,4 @@
-"""A mixture's experts on a CPU: weights held in 16 bits, and each expert's tokens multiplied as a group."""
+"""A mixture's experts. On a CPU their weights stay in 16 bits, and each expert's tokens are multiplied as a group."""
 
 from itertools import pairwise
 from typing import Any
@@ -74,11 +74,24 @@ class _GroupedExperts:
 
 
 def pack_experts(model: nn.Module) -> None:
-    for module in model.modules():
-        if hasattr(module, "has_gate") and hasattr(module, "is_transposed"):
-            matrices = (getattr(module, name, None) for name in _matrix_names(module))
-            if all(isinstance(m, Tensor) and m.ndim == 3 and all(map(fits_float16, m)) for m in matrices):
-                module.forward = _GroupedExperts(module)
+    for module in find_experts(model):
+        if all(fits_float16(matrix) for name in _matrix_names(module) for matrix in getattr(module, name)):
+            module.forward = _GroupedExperts(module)
+
+
+def quantize_experts(model: nn.Module, device: torch.device) -> None:
+    """To 4 bits, moving one layer's to the device at a time. transformers quantises only nn.Linear."""
+    from bitsandbytes.nn.parametrize import replace_parameter_4bit
+
+    for module in find_experts(model):
+        module.to(device)
+        for name in _matrix_names(module):
+            replace_parameter_4bit(module, name, quant_type="nf4")
+
+
+def find_experts(model: nn.Module) -> list[nn.Module]:
+    modules = [module for module in model.modules() if hasattr(module, "has_gate") and hasattr(module, "is_transposed")]
+    return [m for m in modules if all(getattr(getattr(m, name, None), "ndim", 0) == 3 for name in _matrix_names(m))]
 
 
 def _matrix_names(module: Any) -> tuple[str, str]:

@@ -1,19 +1,22 @@
 """Runs all of a step's feeds through a stock model as one row of tokens."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from inferq_worker.engines.base import Feed, Logits, Rows
 from inferq_worker.engines.common.cells import Cells
 from inferq_worker.engines.common.history import History
 from inferq_worker.engines.common.spans import Span
+from inferq_worker.engines.hf.graphs import Graphs
 from inferq_worker.engines.hf.longrope import short_context_tokens
 from inferq_worker.engines.hf.step import AttentionCall, Memory, Step
 from inferq_worker.engines.hf.vision import HfVision, tile_ranges
+from inferq_worker.text.shortlist import Shortlist
 
 _RECOMPUTED_TOKENS = 512
 
@@ -48,13 +51,19 @@ class PackedEngine:
         self.rewinds = rewinds
         self.context_tokens = context_tokens
         self.short_context_tokens = short_context_tokens(model)
+        self.graphs: Graphs | None = None
+        self.shortlist: Callable[[Sequence[Feed], Sequence[float]], list[Shortlist]] | None = None
 
     @property
     def free_tokens(self) -> int:
         return self._cells.free_count
 
-    @torch.inference_mode()
     def feed(self, feeds: Sequence[Feed]) -> Logits:
+        logits: Logits = self.feed_on_device(feeds).float().cpu().numpy()
+        return logits
+
+    @torch.inference_mode()
+    def feed_on_device(self, feeds: Sequence[Feed]) -> Tensor:
         for feed in feeds:
             self._go_back(feed)
         try:
@@ -99,9 +108,8 @@ class PackedEngine:
                 end += 1
             self._forward([Feed(feed.slot, start, slot.history.tokens[start:end], 0, slot.history.tiles)])
 
-    def _forward(self, feeds: Sequence[Feed]) -> Logits:
-        tokens, positions, _, wanted = Rows.of(feeds)
-        spans, row = [], 0
+    def _forward(self, feeds: Sequence[Feed]) -> Tensor:
+        rows, spans, row = Rows.of(feeds), [], 0
         for feed in feeds:
             end = feed.position + len(feed.tokens)
             # What is computed again keeps its cells, so that it needs no more room.
@@ -110,6 +118,16 @@ class PackedEngine:
             spans.append(Span(self._cells.of(feed.slot)[:end], row, len(feed.tokens), tiles))
             row += len(feed.tokens)
             self._record(feed, tiles)
+        has_pictures = self._vision and any(self._slots[feed.slot].history.tiles for feed in feeds)
+        logits = self.graphs.run(rows, spans) if self.graphs and not has_pictures else None
+        if logits is None:
+            logits = self._run_model(feeds, rows, spans)
+        for feed in feeds:
+            self._slots[feed.slot].computed = feed.position + len(feed.tokens)
+        return logits
+
+    def _run_model(self, feeds: Sequence[Feed], rows: Rows, spans: list[Span]) -> Tensor:
+        tokens, positions, _, wanted = rows
         kept = torch.tensor(wanted or [0], device=self._device)
         step = Step(self.memory, self._calls, spans, [feed.slot for feed in feeds], kept)
         step.long = [self._slots[feed.slot].long for feed in feeds]
@@ -125,9 +143,7 @@ class PackedEngine:
                     state[feed.slot] = 0
             with step.run():
                 output = self._model(**inputs, logits_to_keep=kept, use_cache=False)
-        for feed in feeds:
-            self._slots[feed.slot].computed = feed.position + len(feed.tokens)
-        logits: Logits = output.logits[0, : len(wanted)].float().cpu().numpy()
+        logits: Tensor = output.logits[0, : len(wanted)]
         return logits
 
     def _record(self, feed: Feed, tiles: Sequence[tuple[int, int]]) -> None:

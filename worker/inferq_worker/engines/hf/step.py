@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 
 from inferq_worker.engines import kernels
+from inferq_worker.engines.common import torch_devices
 from inferq_worker.engines.common.cells import Indices
-from inferq_worker.engines.common.spans import Mask, Span
+from inferq_worker.engines.common.spans import Mask, Span, new_cells
+from inferq_worker.engines.gpu.plan import PagedPlan, plan_paged
+from inferq_worker.engines.hf import paged
 from inferq_worker.engines.hf.blocks import Blocks, Scoring
 
 running: ContextVar["Step"] = ContextVar("step")
@@ -39,6 +42,8 @@ class Memory:
 
     def __init__(self, capacity: int, slots: int) -> None:
         self.capacity, self.slots = capacity, slots
+        # Whether every attention call so far has run on the GPU's kernel.
+        self.all_paged = True
         # By the attention call that writes it: [cells, key heads, a key and then a value].
         self.layers: dict[int, Tensor] = {}
         # In the order of their use: [slots, ...].
@@ -59,13 +64,13 @@ class Step:
     ) -> None:
         self.spans = spans
         self.slots = np.array(slots)
-        self.new_cells = torch.from_numpy(np.concatenate([s.cells[-s.length :] for s in spans])).to(wanted.device)
         # The rows whose logits are asked for.
         self.wanted = wanted
         # For each span, whether it takes the model's long-context rotation.
         self.long: list[bool] = []
         # Whether stateful layers run the model's own code, on groups of feeds.
         self.in_groups = False
+        self.paged_plans: dict[Mask, PagedPlan] = {}
         self._memory = memory
         self._calls = calls
         self._longest = max(len(span.cells) for span in spans)
@@ -79,6 +84,10 @@ class Step:
             yield
         finally:
             running.reset(token)
+
+    @cached_property
+    def new_cells(self) -> Tensor:
+        return torch.from_numpy(new_cells(self.spans)).to(self.wanted.device)
 
     @cached_property
     def bounds(self) -> Indices:
@@ -107,6 +116,11 @@ class Step:
         """Takes and returns [rows, heads, head size], once the step's own keys and values are in `memory`."""
         mask, heads, (_, key_heads, width) = self._calls[self._call].mask, query.shape[1], memory.shape
         self._call += 1
+        if torch_devices.is_gpu(query.device) and paged.usable(query, memory, scoring):
+            if mask not in self.paged_plans:
+                self.paged_plans[mask] = plan_paged(self.spans, mask).to(query.device)
+            return paged.attend(query, memory, scoring, self.paged_plans[mask])
+        self._memory.all_paged = False
         if mask.window and mask.window >= self._longest:
             mask = mask._replace(window=None)
         key = heads, key_heads, mask, runs_compiled(query, width)

@@ -1,28 +1,18 @@
-"""Plans one step's attention: which queries attend to which cells. Every layer reuses the plan.
-
-This is cascade attention: queries that share a prefix attend to it together, in one part, and to the rest of their
-cells in parts of their own.
-"""
-
-from collections import defaultdict
+"""Plans one step's attention for the CPU's kernel. Every layer reuses the plan."""
 
 import numpy as np
 
-from inferq_worker.engines.common.cells import Indices
-from inferq_worker.engines.common.spans import Mask, Part, Span, own_parts
+from inferq_worker.engines.common.spans import Mask, Part, Span, cascade_parts
 from inferq_worker.engines.kernels.attention import ONE_ROW_KEYS, AttentionPlan
 from inferq_worker.engines.kernels.vectors import LANES
 
-# A shorter stretch of shared cells costs more to merge than it saves.
-_WORTH_SHARING_KEYS = 16
 # Registers of queries that one thread takes past the same keys.
 _TASK_TILES = 6
 
 
 def plan_attention(spans: list[Span], group: int, mask: Mask) -> AttentionPlan:
     """`group` query heads share a key head."""
-    shared, rests = _split_off_shared(spans) if not mask.window and len(spans) > 1 else ([], spans)
-    return plan_parts(shared + own_parts(rests, mask), group)
+    return plan_parts(cascade_parts(spans, mask), group)
 
 
 def plan_parts(every: list[Part], group: int) -> AttentionPlan:
@@ -53,25 +43,3 @@ def _pieces(part: Part) -> list[Part]:
         return [part]
     pieces = (part.cells[start : start + ONE_ROW_KEYS] for start in range(0, len(part.cells), ONE_ROW_KEYS))
     return [Part.unmasked(part.rows, cells) for cells in pieces]
-
-
-def _split_off_shared(spans: list[Span]) -> tuple[list[Part], list[Span]]:
-    """Shared cells form a tree. Each stretch between two of its forks is a candidate."""
-    readers = np.bincount(np.concatenate([span.cells for span in spans]))
-    stretches: dict[int, Indices] = {}
-    rows: defaultdict[int, list[int]] = defaultdict(list)
-    rests = []
-    for span in spans:
-        counts = readers[span.cells]
-        start = 0
-        # The span's new cells have one reader, so every shared stretch ends in a fall.
-        for end in (np.flatnonzero(counts[1:] != counts[:-1]) + 1).tolist():
-            # A stretch that is too short joins the next one, which has the same start for all of its readers.
-            if end - start >= _WORTH_SHARING_KEYS:
-                last = int(span.cells[end - 1])
-                stretches[last] = span.cells[start:end]
-                rows[last] += range(span.row, span.row + span.length)
-                start = end
-        rests.append(span._replace(cells=span.cells[start:]))
-    parts = [Part.unmasked(np.array(rows[last]), cells) for last, cells in stretches.items()]
-    return parts, rests

@@ -43,7 +43,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     weights = find_weights(settings)
     path, mmproj = weights["model"], weights.get("mmproj")
     model = _read(path, settings, gpu)
-    sizes = choose_sizes(measure(model, share.threads, gpu), settings, kv_budget_bytes(settings, share))
+    sizes = choose_sizes(measure(model, share.threads, gpu), settings, _kv_budget(model, settings, share, gpu))
     vocabulary = LlamaVocabulary(model)
     projector = Projector(mmproj, model, vocabulary, share.threads, gpu) if mmproj else None
     # A step is its prompt tokens and one token for each running job. In one batch, it reads the weights once.
@@ -70,6 +70,19 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
         weights_id=identify([*parts_of(path), *([mmproj] if mmproj else [])]),
         set_threads=lambda threads: llama_cpp.llama_set_n_threads(context.handle.pointer, threads, threads),
     )
+
+
+def _kv_budget(model: Handle, settings: ModelSettings, share: Share, gpu: bool) -> int:
+    """Each layer's cache lies where the layer does."""
+    layers = llama_cpp.llama_model_n_layer(model.pointer)
+    offloaded = 0 if not gpu else layers if (settings.gpu_layers or -1) < 0 else min(layers, settings.gpu_layers or 0)
+    if settings.kv_cache_mb or not offloaded:
+        return kv_budget_bytes(settings, share)
+    places = [
+        (kv_budget_bytes(settings, share, native.free_device_bytes()), offloaded),
+        (share.cache_bytes, layers - offloaded),
+    ]
+    return int(min(budget * layers // held for budget, held in places if held))
 
 
 def _uses_gpu(settings: ModelSettings) -> bool:

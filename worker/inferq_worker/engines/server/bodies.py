@@ -29,9 +29,10 @@ _SEEDS = 2**31
 
 
 class Bodies:
-    def __init__(self, dialect: Dialect, model: str) -> None:
+    def __init__(self, dialect: Dialect, model: str, context_tokens: int | None = None) -> None:
         self.dialect = dialect
         self.model = model
+        self._context_tokens = context_tokens
         self._salt = secrets.token_hex()
 
     def require_supported(self, request: TextRequest) -> None:
@@ -51,8 +52,7 @@ class Bodies:
         dialect = self.dialect
         given = request.model_dump(include=request.model_fields_set & {*_OF_OPENAI, *dialect.extensions})
         body = {dialect.extensions.get(name, name): value for name, value in given.items()}
-        # Left out, a completion's limit would be 16.
-        body |= {"model": self.model, "max_tokens": request.max_tokens}
+        body |= {"model": self.model, "max_tokens": self.limit(request, request.max_tokens)}
         if request.seed is not None:
             body["seed"] = request.seed % _SEEDS
         if dialect.takes_cache_salt:
@@ -70,6 +70,12 @@ class Bodies:
         if (regex := content_regex(request)) is not None:
             body["structured_outputs"] = {"regex": regex}
         return body
+
+    def limit(self, request: TextRequest, max_tokens: int | None) -> int | None:
+        """vLLM refuses a limit past its context, and gives 16 tokens to a completion that has none."""
+        if self._context_tokens and (max_tokens or isinstance(request, CompletionRequest)):
+            return min(max_tokens or self._context_tokens, self._context_tokens)
+        return max_tokens
 
     def schema_fields(self, request: TextRequest, schema: Json) -> Json:
         if self.dialect.grammars == "grammar" and isinstance(request, CompletionRequest):

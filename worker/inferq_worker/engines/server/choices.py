@@ -70,7 +70,11 @@ async def choose(bodies: Bodies, request: TextRequest, body: Json, ask: Ask) -> 
         return reply
     # As on the other engines, max_tokens limits only the reasoning, and the sampling settings pick among whole choices.
     room = request.max_tokens and request.max_tokens + max(len(c.encode()) for c in request.choices) + _SPARE_TOKENS
-    greedy: Json = body | {"temperature": 0, "max_tokens": room, "stop": []} | logprobs_fields(request, _ALTERNATIVES)
+    greedy: Json = (
+        body
+        | {"temperature": 0, "max_tokens": bodies.limit(request, room), "stop": []}
+        | logprobs_fields(request, _ALTERNATIVES)
+    )
     first, branches = await _explore(bodies, request, greedy, ask, request.choices)
     while undecided := [b for b in branches if len(b) > 1 and sum(b.values()) > _best_single(branches)]:
         branches.remove(branch := max(undecided, key=lambda branch: sum(branch.values())))

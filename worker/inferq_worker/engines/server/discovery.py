@@ -43,7 +43,7 @@ async def discover(upstream: Upstream, settings: ModelSettings, takes_priority: 
             vision = (properties.get("modalities") or {}).get("vision", True)
     elif dialect is VLLM:
         vision = await _takes_pictures(upstream, model)
-    bodies = Bodies(replace(dialect, takes_priority=takes_priority), model)
+    bodies = Bodies(replace(dialect, takes_priority=takes_priority), model, card.get("max_model_len"))
     return Server(upstream, bodies, slots, text_kinds(vision))
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import secrets
 import socket
 import subprocess
@@ -21,7 +22,8 @@ log = logging.getLogger(__name__)
 HOST = "127.0.0.1"
 # Where vLLM, llama-server and llama-cpp-python look. Unlike a command line, other users cannot read these.
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "API_KEY")
-_KEPT_LINES, _SHOWN_LINES, _LINE_BYTES = 40, 3, 2000
+_ERROR_NAME = re.compile(r"\b[A-Z]\w+Error\b|out of memory|GGML_ASSERT")
+_KEPT_LINES, _SHOWN_LINES, _LINE_BYTES = 200, 3, 2000
 
 
 class OwnedServer:
@@ -29,7 +31,7 @@ class OwnedServer:
         with socket.create_server((HOST, 0)) as free:
             self._port = free.getsockname()[1]
         self.url, self.api_key = f"http://{HOST}:{self._port}/v1", api_key or secrets.token_hex()
-        # What it prints as it loads is logged. The rest may quote prompts, and is logged only if it dies.
+        # What it prints as it loads is logged. The rest may quote prompts, so only its errors' names are ever shown.
         self.loading = True
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         for name, value in {"port": self._port, "host": HOST, "api_key": self.api_key, "threads": threads}.items():
@@ -63,12 +65,13 @@ class OwnedServer:
             return
         self.kill()
         self._reader.join(1)
-        if not self.loading:
-            log.error("The server's last output:\n%s", "\n".join(self._lines))
-        # Its last lines are often only a traceback's, or a farewell.
-        errors = [line for line in self._lines if "error" in line.lower()] or list(self._lines)
-        said = f" It said: {' '.join(errors[-_SHOWN_LINES:])}" if self.loading and errors else ""
-        raise InferqError(f"The server {describe_exit(status)}.{said}")
+        if self.loading:
+            # Its very last lines are often only a farewell.
+            errors = [line for line in self._lines if "error" in line.lower()] or list(self._lines)
+            said = " ".join(errors[-_SHOWN_LINES:])
+        else:
+            said = ", ".join(dict.fromkeys(_ERROR_NAME.findall("\n".join(self._lines))))
+        raise InferqError(f"The server {describe_exit(status)}." + (f" It said: {said}" if said else ""))
 
     def require_loopback(self) -> None:
         for process in self.processes:

@@ -20,6 +20,7 @@ from inferq_worker.text.formats.answer import AnswerFormat, Section, Start
 from inferq_worker.text.formats.notation import shared_start
 from inferq_worker.text.markers import Markers
 from inferq_worker.text.model import Logits
+from inferq_worker.text.shortlist import Shortlist
 
 # A node this much less likely than the best choice found is not computed. Its choices share its probability evenly.
 _NEGLIGIBLE = math.log(1e-3)
@@ -44,10 +45,23 @@ class Probe(Scheduled):
     def stopped(self) -> bool:
         return self.likeliest is not None or self.error is not None
 
-    def advance(self, logits: Logits) -> None:
-        self.likeliest = best = likeliest(logits)
-        total = float(logits[best]) + math.log(np.exp(logits - logits[best]).sum())
-        self.log_probabilities = {t: float(logits[t]) - total if t < len(logits) else -math.inf for t in self._wanted}
+    @property
+    def temperature(self) -> float:
+        return 1
+
+    def advance(self, logits: Logits | Shortlist) -> None:
+        if isinstance(logits, Shortlist):
+            assert logits.block_weights is not None
+            top, weight = logits.logits[best := likeliest(logits.logits)], logits.block_weights.sum()
+            self.likeliest, size, fetch = int(logits.tokens[best]), logits.size, logits.fetch
+        else:
+            top = logits[best := likeliest(logits)]
+            self.likeliest, size, fetch, weight = best, len(logits), logits.__getitem__, np.exp(logits - top).sum()
+        known, total = [token for token in self._wanted if token < size], float(top) + math.log(weight)
+        self.log_probabilities = dict.fromkeys(self._wanted, -math.inf)
+        self.log_probabilities |= {
+            token: float(logit) - total for token, logit in zip(known, fetch(known), strict=True)
+        }
 
 
 class Chooser:

@@ -21,6 +21,9 @@ class Penalties:
         self._counts = np.zeros(0, np.float32)
         self._biased = np.array(list(request.logit_bias), np.int64)
         self._biases = np.array(list(request.logit_bias.values()), np.float32)
+        # A ban on n-grams is lifted if it leaves nothing, which only the whole row shows.
+        raises = min(request.presence_penalty, request.frequency_penalty) < 0 or (self._biases > 0).any()
+        self.only_lowers = not raises and request.repetition_penalty >= 1 and not request.no_repeat_ngram_size
 
     @staticmethod
     def wanted(request: TextRequest) -> bool:

@@ -7,6 +7,7 @@ from inferq_shared.protocol.fair_share import Flow
 from inferq_worker.text.decoding.drafts import Drafter
 from inferq_worker.text.model import Logits
 from inferq_worker.text.picture import Tile
+from inferq_worker.text.shortlist import Shortlist
 
 
 class Scheduled(ABC):
@@ -49,5 +50,10 @@ class Scheduled(ABC):
     def stopped(self) -> bool:
         """It needs no more steps, and leaves the scheduler."""
 
+    @property
+    def temperature(self) -> float:
+        """At which a shortlist's blocks are to be weighed. 0 if they are not needed."""
+        return 0
+
     @abstractmethod
-    def advance(self, logits: Logits) -> None: ...
+    def advance(self, logits: Logits | Shortlist) -> None: ...

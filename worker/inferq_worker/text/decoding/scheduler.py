@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from operator import attrgetter
 from typing import NamedTuple, cast
 
@@ -17,6 +17,7 @@ from inferq_worker.text.decoding.drafts import AcceptanceRates, Drafter
 from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.slots import Slots
 from inferq_worker.text.model import Engine, Feed, Logits
+from inferq_worker.text.shortlist import Shortlist
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Scheduler:
         self._step_tokens = step_tokens
         self._slots = Slots(engine)
         self._short_context_tokens: float = getattr(engine, "short_context_tokens", math.inf)
+        self._shortlist: Callable[..., list[Shortlist]] | None = getattr(engine, "shortlist", None)
         # A wrong draft has to be taken back.
         self._draft_tokens = draft_tokens if engine.rewinds else 0
         self._max_drafting_jobs = max_drafting_jobs
@@ -212,7 +214,7 @@ class Scheduler:
 
     def _run(self, feeds: list[Feed]) -> list[Scheduled]:
         try:
-            rows = self._engine.feed(feeds)
+            rows = self._feed(feeds)
         except Exception as error:
             if len(feeds) == 1:
                 return [self._fail(self._running[feeds[0].slot], error)]
@@ -221,7 +223,12 @@ class Scheduler:
         # Run them one by one, so that only the job at fault fails.
         return [sequence for feed in feeds for sequence in self._run([feed])]
 
-    def _record(self, feeds: list[Feed], rows: Logits) -> list[Scheduled]:
+    def _feed(self, feeds: list[Feed]) -> Logits | list[Shortlist]:
+        if not self._shortlist:
+            return self._engine.feed(feeds)
+        return self._shortlist(feeds, [self._running[f.slot].temperature for f in feeds for _ in range(f.logits)])
+
+    def _record(self, feeds: list[Feed], rows: Logits | list[Shortlist]) -> list[Scheduled]:
         changed = []
         for feed in feeds:
             sequence = self._running[feed.slot]
@@ -260,7 +267,7 @@ class Scheduler:
             self._pause(follower)
 
 
-def _advance(sequence: Scheduled, rows: Logits, draft: Iterable[int]) -> None:
+def _advance(sequence: Scheduled, rows: Logits | list[Shortlist], draft: Iterable[int]) -> None:
     """Sample as if there were no draft. While the answer agrees with it, the next logits are already there."""
     try:
         sequence.advance(rows[0])

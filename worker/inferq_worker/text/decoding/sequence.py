@@ -15,6 +15,7 @@ from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.model import Logits, TextModel
 from inferq_worker.text.output.parser import Output
 from inferq_worker.text.picture import Tile
+from inferq_worker.text.shortlist import Shortlist
 
 
 class Sequence(Scheduled):
@@ -68,15 +69,18 @@ class Sequence(Scheduled):
     def stopped(self) -> bool:
         return self.ended or self._reasoned
 
-    def advance(self, logits: Logits) -> None:
+    @property
+    def temperature(self) -> float:
+        return self._sampler.temperature
+
+    def advance(self, logits: Logits | Shortlist) -> None:
         """Add a sampled token to the answer, and those that the grammar forces after it."""
-        scores = logits.copy() if self._grammar or self._penalties else logits
-        if self._grammar:
-            np.putmask(scores, self._grammar.forbidden(len(scores)), -np.inf)
-        if self._penalties:
-            self._penalties.apply(scores, self.tokens)
-        token = self._sampler.pick(scores)
-        self._append(token, self._logprobs.of(token, logits) if self._logprobs else None)
+        if isinstance(logits, Shortlist) and (token := self._pick_shortlisted(logits)) is not None:
+            self._append(token)
+        else:
+            row = logits.whole() if isinstance(logits, Shortlist) else logits
+            token = self._sampler.pick(self._adjusted(row.copy()) if self._grammar or self._penalties else row)
+            self._append(token, self._logprobs.of(token, row) if self._logprobs else None)
         # A forced token has no logits to report.
         if self._grammar and not self._logprobs and not self.stopped:
             self.force(self._grammar.forced())
@@ -105,6 +109,20 @@ class Sequence(Scheduled):
         self.deltas.clear()
         if self._logprobs:
             self._logprobs.skip(self.tokens[start:])
+
+    def _pick_shortlisted(self, row: Shortlist) -> int | None:
+        if self._logprobs or (self._penalties and not self._penalties.only_lowers):
+            return None
+        scores = self._adjusted(row.spread())[row.tokens] if self._grammar or self._penalties else row.logits
+        return self._sampler.pick_shortlisted(row, scores)
+
+    def _adjusted(self, scores: Logits) -> Logits:
+        """In place."""
+        if self._grammar:
+            np.putmask(scores, self._grammar.forbidden(len(scores)), -np.inf)
+        if self._penalties:
+            self._penalties.apply(scores, self.tokens)
+        return scores
 
     def _append(self, token: int, logprobs: Json | None = None, last: bool = False) -> None:
         self.tokens.append(token)
