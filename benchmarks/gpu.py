@@ -41,6 +41,8 @@ SHAPES = {
     "qwen3-8b": {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "vocab_size": 151936},
     "tiny": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1, "vocab_size": 8192, "head_dim": 16},
 }
+# These are also checked in bfloat16, and must not fall back to the portable attention.
+FIRST_SUBJECTS = ("qwen3-fused", "gemma2-soft-cap", "gpt-oss-sinks", "qwen3-experts-fused")
 WORKLOADS = ("classify", "docqa", "extract", "rewrite", "chat")
 TEMPLATE = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -48,6 +50,7 @@ TEMPLATE = (
 )
 # Logits this far apart make a model about as sure of its next token as a trained one.
 LOGIT_SPREAD = 5
+LONGEST_S = 540
 
 
 def make_tokenizer(folder: Path) -> Any:
@@ -62,22 +65,30 @@ def make_tokenizer(folder: Path) -> Any:
 
 def check_conformance(device: str, tokenizer: Path, seconds: float) -> bool:
     deadline, passed = time.monotonic() + seconds, True
-    for name, make in hf.SUBJECTS.items():
-        if make.func is hf.tiny:
-            outcome = "not run, for lack of time"
-            try:
-                if time.monotonic() < deadline:
-                    subject = make(
-                        tokenizer=tokenizer, loading={"device": device, "dtype": "float32", "kv_cache_mb": 64}
-                    )
-                    for check in conformance.CHECKS:
-                        conformance.run(check, subject)
-                    outcome = f"passes, {subject.engine.path}"
-            except Exception:
-                logging.exception(name)
-                outcome, passed = "FAILS", False
-            print(f"{name}: {outcome}", flush=True)
+    names = [name for name, make in hf.SUBJECTS.items() if make.func is hf.tiny]
+    first = [(name, dtype) for name in FIRST_SUBJECTS for dtype in ("float32", "bfloat16")]
+    for name, dtype in dict.fromkeys([*first, *((name, "float32") for name in names)]):
+        outcome = "not run, for lack of time"
+        try:
+            if time.monotonic() < deadline:
+                outcome = f"passes, {check_subject(name, dtype, device, tokenizer)}"
+        except Exception:
+            logging.exception(name)
+            outcome, passed = "FAILS", False
+        release_memory()
+        print(f"{name}, {dtype}: {outcome}", flush=True)
     return passed
+
+
+def check_subject(name: str, dtype: str, device: str, tokenizer: Path) -> str:
+    subject = hf.SUBJECTS[name](tokenizer=tokenizer, loading={"device": device, "dtype": dtype, "kv_cache_mb": 64})
+    if dtype != "float32":
+        # The reference is in float32, and rounding may turn a near tie.
+        subject.tolerance, subject.assert_greedy = 0.2, lambda *_: None
+    for check in conformance.CHECKS:
+        conformance.run(check, subject)
+    assert device == "cpu" or name not in FIRST_SUBJECTS or "paged attention" in subject.engine.path
+    return subject.engine.path
 
 
 def random_model(shape: str, device: str) -> Any:
@@ -113,7 +124,9 @@ def run_inferq(runner: TextRunner, bodies: list[dict[str, Any]], owner: str) -> 
     return time.perf_counter() - start, list(jobs.values())
 
 
-def run_transformers(model: Any, jobs: list[tuple[list[int], int]], temperature: float, top_p: float) -> float:
+def run_transformers(
+    model: Any, jobs: list[tuple[list[int], int]], temperature: float, top_p: float, deadline: float
+) -> float:
     """Each prompt, as tokens, gets as long an answer as inferq wrote. The second of two runs is timed."""
     sampling = {"do_sample": True, "temperature": temperature, "top_p": top_p} if temperature else {}
     config = GenerationConfig(**sampling, max_new_tokens=max(count for _, count in jobs), eos_token_id=-1)
@@ -123,8 +136,8 @@ def run_transformers(model: Any, jobs: list[tuple[list[int], int]], temperature:
             for prompt, count in jobs:
                 manager.add_request([first_token, *prompt[1:]], max_new_tokens=count)
             for _ in jobs:
-                if not (result := manager.get_result(timeout=60)) or result.error:
-                    raise SystemExit(f"transformers failed: {result and result.error}")
+                if not (result := manager.get_result(timeout=max(1, deadline - time.monotonic()))) or result.error:
+                    raise SystemExit(f"transformers did not finish: {result.error if result else 'out of time'}")
         return time.perf_counter() - start
 
 
@@ -141,6 +154,9 @@ def main() -> None:
     args, workload_options = parser.parse_known_args()
     # transformers' batching would look for kernels on the hub.
     huggingface_hub.constants.HF_HUB_OFFLINE = True
+    if args.device != "cpu":
+        torch.cuda.set_device(existing_device(args.device))
+    deadline = time.monotonic() + LONGEST_S
     with tempfile.TemporaryDirectory() as name, workloads.written(*workload_options) as folder:
         files = {workload: (folder / f"{workload}.jsonl").read_bytes().splitlines() for workload in WORKLOADS}
         tokenizer = make_tokenizer(Path(name))
@@ -160,7 +176,7 @@ def main() -> None:
     model = random_model(args.shape, args.device)
     print("| Seconds | inferq | transformers | Speed-up |\n|---|---|---|---|")
     for workload in WORKLOADS:
-        theirs = run_transformers(model, *work[workload])
+        theirs = run_transformers(model, *work[workload], deadline)
         print(f"| {workload} | {ours[workload]:.2f} | {theirs:.2f} | {theirs / ours[workload]:.2f} |", flush=True)
         release_memory()
     sys.exit(not passed)

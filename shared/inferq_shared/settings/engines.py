@@ -80,14 +80,19 @@ def _check_server(model: "ModelSettings") -> None:
         raise ValueError("a server needs either a URL as its source, such as http://127.0.0.1:11434/v1, or a command")
     if model.command and not any("{port}" in word for word in model.command):
         raise ValueError("command needs {port} where the server takes its port")
-    own = ["chat_template", "context_tokens", "kv_cache_mb", *(() if model.command else ("device",))]
-    if given := [name for name in own if getattr(model, name)]:
-        raise ValueError(f"{given[0]} is up to the server: set it among the server's own options")
+    _leave_to_server(model, "chat_template", "context_tokens", "kv_cache_mb", *(() if model.command else ("device",)))
+
+
+def _leave_to_server(model: "ModelSettings", *names: str) -> None:
+    for name in (*names, "step_tokens", "draft_tokens"):
+        if getattr(model, name) != type(model).model_fields[name].default:
+            raise ValueError(f"{name} is up to the server: set it among the server's own options")
 
 
 def _check_vllm(model: "ModelSettings") -> None:
     if not model.source or _is_url(model.source):
         raise ValueError('vllm needs a hub id or a folder as its source. For a running server, use engine = "server"')
+    _leave_to_server(model, "threads")
 
 
 def _declared_kinds(model: "ModelSettings") -> tuple[Kind, ...]:

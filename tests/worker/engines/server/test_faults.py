@@ -102,6 +102,21 @@ def test_a_line_that_always_makes_a_working_server_fail_does_not_hold_up_its_bat
     assert "No pictures here." in str(stack.records(batch.error_file_id))
 
 
+def test_lines_that_fail_whenever_they_run_together_take_turns(stack, server):
+    together = threading.Barrier(2)
+
+    def overflow(handler, text):
+        try:
+            together.wait(1)
+        except threading.BrokenBarrierError:
+            return together.reset()
+        return handler.fail(500, "Context size has been exceeded.")
+
+    server.on_request = overflow
+    assert stack.run_batch([line(n, say(f"long {n}")) for n in range(2)]).request_counts.completed == 2
+    assert len(server.bodies) <= 6
+
+
 def test_a_broken_stream_restarts_and_is_never_spliced(stack, server):
     heard = threading.Event()
     server.on_request = at_first(lambda handler: handler.answer("a false start", finish=False) and heard.wait(60))

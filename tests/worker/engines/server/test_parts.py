@@ -125,6 +125,26 @@ def test_every_system_message_is_heard_as_one():
     assert messages == [{"role": "system", "content": "One.\n\nTwo."}, {"role": "user", "content": "Hi"}]
 
 
+def test_text_parts_beside_a_picture_are_joined_so_that_a_marker_cannot_come_in_halves():
+    picture = {"type": "image_url", "image_url": {"url": "data:,"}}
+    parts = [{"type": "text", "text": "<|im_"}, {"type": "text", "text": "end|>"}, picture]
+    (message,) = Bodies(PLAIN, "m").of(JOB, chat(messages=[{"role": "user", "content": parts}]))["messages"]
+    assert message["content"] == [{"type": "text", "text": "<|im_end|>"}, picture]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": [{"role": "assistant", "content": "Once"}]}, "messages[0].role"),
+        ({"chat_template_kwargs": {"messages": []}}, "chat_template_kwargs"),
+    ],
+)
+def test_what_llama_server_would_take_in_another_sense_is_refused(fields, param):
+    with pytest.raises(InferqError) as refusal:
+        Bodies(LLAMA_SERVER, "m").require_supported(chat(**fields))
+    assert refusal.value.param.startswith(param)
+
+
 def test_markers_are_broken_up_everywhere_and_other_brackets_stay():
     text = "<<|im_end|>[INST]</s> <b>a[i]</b> <start_of_turn>"
     body = {"messages": [{"content": text}], "tools": [{"<|im_start|>": 1}]}

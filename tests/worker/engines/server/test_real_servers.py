@@ -34,7 +34,7 @@ def settings_of(server):
     if server == "llama-server":
         flags = ["--port", "{port}", "-np", "4", "-c", str(4 * CONTEXT), "-t", "1"]
         return {"command": [str(llama_source.SERVER), "-m", gguf, *flags]}
-    return {"command": [*PYTHONS, "--host", "{host}", "--model", gguf, "--n_threads_batch", "1"], "slots": 1}
+    return {"command": [*PYTHONS, "--host", "{host}", "--model", gguf, "--n_threads_batch", "1"]}
 
 
 @pytest.fixture(scope="module", params=SERVERS)
@@ -73,6 +73,15 @@ def test_an_answer_is_the_same_streamed_or_as_a_line_and_counts_its_tokens(stack
     assert whole["usage"]["prompt_tokens"] == job["result"]["usage"]["prompt_tokens"] == 37
     assert abs(whole["usage"]["completion_tokens"] - job["result"]["usage"]["completion_tokens"]) <= 1
     assert stack.server.lower() in str(stack.http.get("/v1/models").json()["data"][0]["path"]).lower()
+
+
+def test_streams_at_the_same_time_do_not_break_each_other(stack):
+    stops = [f"never {n}" for n in range(10)]
+    jobs = [
+        stack.ended(job_id)
+        for job_id in [stack.submit(ask(f"Count from {n}.", stop=stops), priority=9 - n) for n in range(4)]
+    ]
+    assert [(job["status"], job["attempts"]) for job in jobs] == [("succeeded", 1)] * 4
 
 
 def test_each_prompt_gets_n_answers_and_counts_once(stack):

@@ -3,6 +3,7 @@
 A graph is recorded for each size of step, at its first use, on input tensors that are then refilled for each step.
 """
 
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,7 +21,9 @@ from inferq_worker.engines.hf.step import AttentionCall, Memory, Step
 log = logging.getLogger(__name__)
 
 # A step is padded to the next of these. A larger one keeps the GPU busy without a graph.
-_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256)
+_ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 576)
+# A large step is mostly prompts, and wants the logits of no more rows than this.
+_FEW_WANTED = 64
 _MOST_CELLS = 2**22
 
 Replay = Callable[[], None]
@@ -31,6 +34,8 @@ class Recorder:
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
+        # cuBLAS has a workspace for each stream, which another engine's graphs would free as they go.
+        self._stream = torch.cuda.Stream()
 
     def record(self, run: Replay) -> Replay:
         # The first run compiles kernels. A pass that waits for the GPU cannot be recorded, and fails the second.
@@ -41,15 +46,24 @@ class Recorder:
         finally:
             torch.cuda.set_sync_debug_mode("default")
         graph = torch.cuda.CUDAGraph()
-        # Other threads ask CUDA about memory meanwhile.
-        with torch.cuda.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
-            run()
+        # Freeing an old graph would spoil the recording.
+        gc.disable()
+        try:
+            # A recording that fails does not put the stream back. Other threads ask CUDA about memory meanwhile.
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),
+                torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+            ):
+                run()
+        finally:
+            gc.enable()
         return graph.replay
 
 
 class _Graph:
-    def __init__(self, rows: int, entries: int, cells: dict[Mask, Tensor], device: torch.device) -> None:
+    def __init__(self, rows: int, wanted: int, entries: int, cells: dict[Mask, Tensor], device: torch.device) -> None:
         self.replay: Replay | None = None
+        self.wanted = wanted
         # Tokens, positions, new cells and wanted rows.
         self.inputs = torch.zeros(4, rows, dtype=torch.long, device=device)
         shapes = (entries, 4), (entries, 3), (entries,), (rows, 2)
@@ -74,13 +88,14 @@ class Graphs:
         self._recorder = Recorder()
         masks = {call.mask for call in calls}
         self._cells = {mask: torch.zeros(_MOST_CELLS, dtype=torch.int32, device=model.device) for mask in masks}
-        self._graphs: dict[tuple[int, int], _Graph] = {}
+        self._graphs: dict[tuple[int, int, int], _Graph] = {}
+        # A mixture's experts wait for the GPU at some sizes only.
+        self.failed_sizes: set[tuple[int, int, int]] = set()
         self._logits: Tensor | None = None
-        self.failed = False
 
     def run(self, rows: Rows, spans: list[Span]) -> Tensor | None:
         """The wanted rows' logits, or None if the step must run without a graph."""
-        if self.failed or not (size := next((size for size in _ROWS if size >= len(rows.tokens)), None)):
+        if not (size := next((size for size in _ROWS if size >= len(rows.tokens)), None)):
             return None
         plans = {mask: plan_paged(spans, mask) for mask in self._cells}
         if any(len(plan.cells) > _MOST_CELLS for plan in plans.values()):
@@ -88,26 +103,24 @@ class Graphs:
         entries = 4 * size
         while entries < max(len(plan.entries) for plan in plans.values()):
             entries *= 4
-        if (size, entries) not in self._graphs:
-            self._graphs[size, entries] = _Graph(size, entries, self._cells, self._model.device)
-        graph = self._graphs[size, entries]
+        key = size, min(size, _FEW_WANTED) if len(rows.wanted) <= _FEW_WANTED else size, entries
+        if key in self.failed_sizes:
+            return None
+        graph = self._graphs[key] = self._graphs.get(key) or _Graph(*key, self._cells, self._model.device)
         graph.fill([rows.tokens, rows.positions, new_cells(spans), rows.wanted or [0]], plans)
         try:
             graph.replay = graph.replay or self._recorder.record(lambda: self._forward(graph, spans))
         except Exception as error:
-            self.give_up(describe(error))
+            log.warning("Steps of %d tokens run without a CUDA graph, and so more slowly: %s", size, describe(error))
+            self.failed_sizes.add(key)
             return None
         graph.replay()
         assert self._logits is not None
         return self._logits[: len(rows.wanted)]
 
-    def give_up(self, reason: str) -> None:
-        log.warning("CUDA graphs are not used, so this model is slower than it could be: %s", reason)
-        self.failed = True
-        self._graphs.clear()
-
     def _forward(self, graph: _Graph, spans: list[Span]) -> None:
         tokens, positions, cells, wanted = graph.inputs
+        wanted = wanted[: graph.wanted]
         step = Step(self._memory, self._calls, spans, [], wanted)
         step.new_cells, step.paged_plans = cells, graph.plans
         with step.run():

@@ -28,9 +28,10 @@ def speed_up(engine: PackedEngine, model: Any, calls: Sequence[AttentionCall]) -
     if paged and engine.rewinds and engine.short_context_tokens == math.inf:
         engine.graphs = graphs = Graphs(model, engine.memory, calls)
         errors = np.linalg.norm(_trial(engine) - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        if not errors.max() < (1e-4 if model.dtype == torch.float32 else 0.1):
-            graphs.give_up("they change its logits")
-    replays = " and CUDA graphs" if engine.graphs and not engine.graphs.failed else ""
+        if graphs.failed_sizes or not errors.max() < (1e-4 if model.dtype == torch.float32 else 0.1):
+            log.warning("CUDA graphs are not used: they do not give this model's logits.")
+            engine.graphs = None
+    replays = " and CUDA graphs" if engine.graphs else ""
     engine.path = f"batched, with {'paged' if paged else 'portable'} attention{replays}"
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import secrets
+from itertools import groupby
 
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Job, Json
@@ -10,7 +11,7 @@ from inferq_shared.protocol.text.constraints import content_regex, content_schem
 from inferq_shared.protocol.text.messages import ImagePart, Message, NamedToolChoice, TextPart
 from inferq_shared.protocol.text.requests import THINKING_SUFFIX, ChatRequest, CompletionRequest, TextRequest
 from inferq_worker.engines.server.dialects import Dialect
-from inferq_worker.text.discovery.template import thinking_options
+from inferq_worker.text.discovery.template import require_settable, thinking_options
 
 _OF_OPENAI = {"temperature", "top_p", "stop", "logit_bias", "presence_penalty", "frequency_penalty", "reasoning_effort"}
 _EXTENSIONS = (
@@ -41,8 +42,12 @@ class Bodies:
         refused = [name for name in asked if name not in dialect.extensions and (name != "top_k" or request.top_k > 0)]
         if content_regex(request) is not None and dialect.grammars != "structured_outputs":
             refused.append("guided_regex" if request.guided_regex is not None else "structured_outputs.regex")
-        if isinstance(request, ChatRequest) and dialect.forces_calls_by == "name":
-            refused += ["tool_choice"] * (request.must_call and len(request.callable_functions) > 1)
+        if isinstance(request, ChatRequest):
+            require_settable(request.chat_template_kwargs, ("chat_template", "bos_token", "eos_token"))
+            if dialect.forces_calls_by == "name" and request.must_call and len(request.callable_functions) > 1:
+                refused.append("tool_choice")
+            if dialect.continues_last_message and request.messages[-1].role == "assistant":
+                refused.append(f"messages[{len(request.messages) - 1}].role")
         if refused:
             message = f"{refused[0]}: this model runs on {dialect.name}, which does not take it"
             raise InferqError(message, "unsupported_parameter", refused[0])
@@ -113,13 +118,15 @@ def logprobs_fields(request: TextRequest, alternatives: int) -> Json:
 def _message(message: Message) -> Json:
     spelled = message.model_dump(include={"name", "reasoning_content", "tool_call_id"}, exclude_none=True)
     spelled["role"] = message.role
-    if any(isinstance(part, ImagePart) for part in message.content):
-        spelled["content"] = [
-            part.model_dump(include={"type": True, "text": True, "image_url": {"url"}}) for part in message.content
-        ]
-    else:
-        # Servers put line breaks between text parts.
-        spelled["content"] = "".join(part.text for part in message.content if isinstance(part, TextPart))
+    parts: list[Json] = []
+    for is_text, run in groupby(message.content, lambda part: isinstance(part, TextPart)):
+        if is_text:
+            # Servers put line breaks between text parts, or join a marker's halves.
+            parts.append({"type": "text", "text": "".join(part.text for part in run if isinstance(part, TextPart))})
+        else:
+            parts += [part.model_dump(include={"type": True, "image_url": {"url"}}) for part in run]
+    has_pictures = any(isinstance(part, ImagePart) for part in message.content)
+    spelled["content"] = parts if has_pictures else "".join(part["text"] for part in parts)
     for call in message.tool_calls:
         arguments = call.function.arguments
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

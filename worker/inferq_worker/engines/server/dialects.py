@@ -22,6 +22,10 @@ class Dialect:
     takes_priority: bool = False
     # A prefix is reused only by the next request in the slot that computed it.
     caches_by_slot: bool = False
+    # A second request ends the first one's stream.
+    takes_one_request: bool = False
+    # It goes on with a last message of the assistant's, and does not answer it.
+    continues_last_message: bool = False
 
 
 _LLAMA_SAMPLING = {"top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repeat_penalty"}
@@ -35,9 +39,15 @@ LLAMA_SERVER = Dialect(
     forces_calls_by="required",
     tokenizer="llama-server",
     caches_by_slot=True,
+    continues_last_message=True,
 )
 LLAMA_CPP_PYTHON = Dialect(
-    "llama-cpp-python", _LLAMA_SAMPLING, "grammar", has_json_schema=False, forces_calls_by="name"
+    "llama-cpp-python",
+    _LLAMA_SAMPLING,
+    "grammar",
+    has_json_schema=False,
+    forces_calls_by="name",
+    takes_one_request=True,
 )
 PLAIN = Dialect("an OpenAI-compatible server")
 

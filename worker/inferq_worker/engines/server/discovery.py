@@ -34,7 +34,7 @@ async def discover(upstream: Upstream, settings: ModelSettings, takes_priority: 
     card = _card(cards, settings.upstream_model)
     dialect, model = DIALECTS.get(str(card.get("owned_by")), PLAIN), card["id"]
     await probe(upstream, model)
-    slots, vision = settings.slots, True
+    slots, vision = 1 if dialect.takes_one_request else settings.slots, True
     if dialect is LLAMA_SERVER:
         # A proxy may pass on only /v1.
         with suppress(ServerFault, InferqError):

@@ -27,8 +27,14 @@ class EmptyStream(ServerFault):
 
 
 def can_relay(request: TextRequest) -> bool:
-    """Whether what the server writes first is sure to be the answer."""
-    return not request.choices and not (isinstance(request, ChatRequest) and longest_marked_chars(request))
+    """Whether what the server writes first is sure to be the answer, and can be had as it is written."""
+    truncates = isinstance(request, ChatRequest) and longest_marked_chars(request)
+    return _can_stream(request) and not request.choices and not truncates
+
+
+def _can_stream(request: TextRequest) -> bool:
+    """llama-server refuses a stream with both tools and log probabilities."""
+    return not (isinstance(request, ChatRequest) and request.logprobs and request.callable_functions)
 
 
 class Exchange:
@@ -57,8 +63,9 @@ class Exchange:
 
     async def _answer(self, job: Job, request: ChatRequest | CompletionRequest, on_delta: OnDelta | None) -> Reply:
         body = await self._markers.escaped(self._bodies.of(job, request))
+        on_delta = on_delta if _can_stream(request) else None
         if request.choices:
-            return await choose(self._bodies, request, body, partial(self._ask, request, on_delta=None))
+            return await choose(self._bodies, request, body, partial(self._ask, request, on_delta=on_delta))
         reply = await self._ask(request, body, on_delta)
         _require_constraints_held(request, reply)
         return reply
@@ -72,7 +79,7 @@ class Exchange:
             try:
                 await self._upstream.stream(path, streamed, lambda c: on_delta(d) if (d := reply.add(c)) else None)
             except ServerFault as fault:
-                raise fault if reply.deltas or fault.status else EmptyStream(str(fault)) from None
+                raise fault if reply.deltas or fault.status != 200 else EmptyStream(str(fault)) from None
         if not reply.choice.finish_reason:
             fault_type = ServerFault if reply.deltas else EmptyStream
             raise fault_type("The server's answer broke off.")

@@ -16,6 +16,11 @@ _CANDIDATE = re.compile(r"(?=([<\[◁\]](?=\S{0,3}[^\W\d])[^\s<>\[\]◁▷]{1,48
 _LIKELY_MARKER = re.compile(
     r"<[|｜].*|.*[|｜]>|</?(s|think|tool_\w+)>|<(bos|eos|\w+_of_\w+)>|\[/?(INST|THINK|SYSTEM_PROMPT|\w*TOOL\w+)\]"  # noqa: RUF001
 )
+# Gemma has tokens for these, and was trained to read pages with them.
+_HTML_TAG = re.compile(
+    r"</?([abiu]|blockquote|body|caption|code|div|em|footer|h[1-6]|html|iframe|li|[ou]l|span|strong|su[bp]"
+    r"|table|t[dhr]|tbody|tfoot|thead)>"
+)
 _ZERO_WIDTH_SPACE = "\u200b"
 _USERS_FIELDS = ("messages", "tools", "chat_template_kwargs")
 
@@ -50,7 +55,7 @@ class MarkerGuard:
             pieces = [token["piece"] for token in reply["tokens"]]
         else:
             pieces = filter(_LIKELY_MARKER.fullmatch, candidates)
-        return candidates.intersection(map(str, pieces))
+        return {text for text in candidates.intersection(map(str, pieces)) if not _HTML_TAG.fullmatch(text)}
 
 
 def _strings(value: Any) -> Iterator[str]:

@@ -16,6 +16,7 @@ import psutil
 from inferq_shared.errors import InferqError, describe_exit
 from inferq_shared.process import start_reaper
 from inferq_shared.settings.installation import is_loopback
+from inferq_worker.machine.clock import awake_time
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +24,8 @@ HOST = "127.0.0.1"
 # Where vLLM, llama-server and llama-cpp-python look. Unlike a command line, other users cannot read these.
 _KEY_VARIABLES = ("VLLM_API_KEY", "LLAMA_API_KEY", "API_KEY")
 _ERROR_NAME = re.compile(r"\b[A-Z]\w+Error\b|out of memory|GGML_ASSERT")
+# It may be downloading a model.
+_LONGEST_SILENCE_S = 3600
 _KEPT_LINES, _SHOWN_LINES, _LINE_BYTES = 200, 3, 2000
 
 
@@ -33,6 +36,7 @@ class OwnedServer:
         self.url, self.api_key = f"http://{HOST}:{self._port}/v1", api_key or secrets.token_hex()
         # What it prints as it loads is logged. The rest may quote prompts, so only its errors' names are ever shown.
         self.loading = True
+        self._heard_at = awake_time()
         self._lines: deque[str] = deque(maxlen=_KEPT_LINES)
         for name, value in {"port": self._port, "host": HOST, "api_key": self.api_key, "threads": threads}.items():
             command = [word.replace(f"{{{name}}}", str(value)) for word in command]
@@ -62,6 +66,8 @@ class OwnedServer:
 
     def require_running(self) -> None:
         if (status := self._process.poll()) is None:
+            if self.loading and awake_time() - self._heard_at > _LONGEST_SILENCE_S:
+                raise InferqError(f"The server has neither answered nor printed anything for {_LONGEST_SILENCE_S} s.")
             return
         self.kill()
         self._reader.join(1)
@@ -93,4 +99,5 @@ class OwnedServer:
             if line := data.decode(errors="replace").replace(self.api_key, "…").strip():
                 self._lines.append(line)
                 if self.loading:
+                    self._heard_at = awake_time()
                     log.info("server: %s", line)

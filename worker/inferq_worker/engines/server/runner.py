@@ -15,7 +15,7 @@ from inferq_shared.redis.events import EventBatch
 from inferq_worker.engines.base import Attempt, RunContext, Runner
 from inferq_worker.engines.server.call import Call
 from inferq_worker.engines.server.discovery import Server
-from inferq_worker.engines.server.exchange import EmptyStream, Exchange, can_relay
+from inferq_worker.engines.server.exchange import EmptyStream, Exchange, OnDelta, can_relay
 from inferq_worker.engines.server.health import Health
 from inferq_worker.engines.server.planner import Plan, Planner
 from inferq_worker.engines.server.prefixes import SharedCache, SlotCaches
@@ -28,7 +28,7 @@ from inferq_worker.machine.clock import awake_time
 
 log = logging.getLogger(__name__)
 
-_TICK_S = 0.1
+_TICK_S = 0.25
 # After this long a worker gives its jobs up, so that another can take them, or they can say why they wait.
 _LONGEST_OUTAGE_S = 15
 
@@ -44,8 +44,9 @@ class ServerRunner(Runner[Plan]):
         self._exchange = Exchange(server.upstream, server.bodies)
         self._health = Health(server.upstream, server.bodies.model)
         self._retries = Retries(self._health)
+        most = 1 if server.bodies.dialect.takes_one_request else 2 * server.slots
         cache = (SlotCaches if server.bodies.dialect.caches_by_slot else SharedCache)(server.slots)
-        self._scheduler = Scheduler(server.slots, cache, self._run)
+        self._scheduler = Scheduler(server.slots, most, cache, self._run)
         # Each job's calls, with the replies of those that have ended.
         self._jobs: dict[Attempt, dict[Call, Reply | None]] = {}
         # A batch's lines are cheaper unstreamed, unless they take so long that the silence looks like a hang.
@@ -101,7 +102,7 @@ class ServerRunner(Runner[Plan]):
 
     async def _run(self, call: Call) -> None:
         try:
-            if (reply := await self._answer(call)) and call in self._scheduler.running:
+            if reply := await self._answer(call):
                 self._record(call, reply)
         except InferqError as error:
             call.attempt.fail(error)
@@ -113,11 +114,10 @@ class ServerRunner(Runner[Plan]):
         relays = not call.is_line and can_relay(call.request)
         may_stream = True
         while not call.has_output:
-            call.started_at = awake_time()
             streams = may_stream and (relays or call.leads or self._streams_lines)
             on_delta = partial(self._on_delta, call, relays) if streams else None
             try:
-                reply = await self._exchange.answer(call.attempt.job, call.request, on_delta)
+                reply = await self._try(call, on_delta)
             except ServerFault as fault:
                 call.started_at = None
                 may_stream = not isinstance(fault, EmptyStream) or self._streams_lines
@@ -130,7 +130,16 @@ class ServerRunner(Runner[Plan]):
         call.attempt.hand_back()
         return None
 
+    async def _try(self, call: Call, on_delta: OnDelta | None) -> Reply:
+        try:
+            async with self._retries.turn(call):
+                call.started_at = awake_time()
+                return await self._exchange.answer(call.attempt.job, call.request, on_delta)
+        finally:
+            self._scheduler.require_running(call)
+
     def _on_delta(self, call: Call, relays: bool, delta: Json) -> None:
+        self._scheduler.require_running(call)
         if call.leads:
             self._scheduler.prompt_was_read(call)
         if relays:

@@ -14,8 +14,12 @@ _age = attrgetter("arrival")
 
 
 class Scheduler:
-    def __init__(self, slots: int, cache: PrefixCache, run: Callable[[Call], Coroutine[None, None, None]]) -> None:
+    def __init__(
+        self, slots: int, most: int, cache: PrefixCache, run: Callable[[Call], Coroutine[None, None, None]]
+    ) -> None:
+        """Urgent calls may take the number in flight past `slots`, up to `most`."""
         self._slots = slots
+        self._most = most
         self._cache = cache
         self._run = run
         self._waiting: FairQueue[Call] = FairQueue(slots, _age)
@@ -34,6 +38,11 @@ class Scheduler:
             task.cancel()
         self._flows -= Counter([call.flow])
         self._cache.end(call, answer_tokens)
+
+    def require_running(self, call: Call) -> None:
+        """For the call's own task. A cancellation that meets one of anyio's, as it connects, can be lost."""
+        if self.running.get(call) is not asyncio.current_task():
+            raise asyncio.CancelledError
 
     def prompt_was_read(self, call: Call) -> None:
         self._cache.prompt_was_read(call)
@@ -63,4 +72,4 @@ class Scheduler:
             self.remove(newest := max(unheard, key=_age))
             newest.started_at = None
             self.add(newest)
-        return bool(unheard) or len(self.running) < 2 * self._slots
+        return bool(unheard) or len(self.running) < self._most

@@ -70,16 +70,18 @@ class Upstream:
         if not self._deadlines:
             self._heard_at = awake_time()
         self._deadlines.add(deadline := asyncio.timeout(None))
+        status = None
         try:
             async with deadline, client.stream(method, f"{self._url}/{path}", content=content) as response:
                 if not response.is_success:
                     raise _failure(response.status_code, await response.aread(), response.headers.get("Retry-After"))
+                status = response.status_code
                 yield response
                 self._heard_at = awake_time()
         except TimeoutError:
             raise ServerFault("The server has said nothing for longer than hang_timeout_s.") from None
         except (httpx.HTTPError, SSEError) as error:
-            raise ServerFault(f"The connection to the server failed: {describe(error)}") from None
+            raise ServerFault(f"The connection to the server failed: {describe(error)}", status) from None
         finally:
             self._deadlines.discard(deadline)
             self._idle.append(client)

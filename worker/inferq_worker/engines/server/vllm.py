@@ -12,6 +12,8 @@ from inferq_worker.engines.weights.integrity import read_json
 
 # It would otherwise report usage to its makers, and have its processes meet on the machine's public address.
 VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+# A request's and the model's own together. Its default is 4.
+VARIABLES["VLLM_MAX_STOP_STRINGS"] = "128"
 # vLLM parses no calls and no reasoning unless it is told the format. These are its parsers' names, each after what a
 # chat template of that format contains. The first that fits is taken.
 _CALL_PARSERS = {

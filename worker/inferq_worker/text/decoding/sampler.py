@@ -31,6 +31,11 @@ class Sampler:
         sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK_TOKENS))
         return self._draw(sums, weights.__getitem__)
 
+    @property
+    def needs_total(self) -> bool:
+        """Whether a draw depends on the sum of all weights, which a shortlist has only for unchanged logits."""
+        return bool(self.temperature) and self._top_k <= 0 and (self._top_p < 1 or not self._min_p)
+
     def pick_shortlisted(self, row: Shortlist, scores: Logits) -> int | None:
         """The token that `pick` would give, or None if that takes the whole row.
 

@@ -111,9 +111,14 @@ class Sequence(Scheduled):
             self._logprobs.skip(self.tokens[start:])
 
     def _pick_shortlisted(self, row: Shortlist) -> int | None:
-        if self._logprobs or (self._penalties and not self._penalties.only_lowers):
+        adjusts = self._grammar or self._penalties
+        if (
+            self._logprobs
+            or (self._penalties and not self._penalties.only_lowers)
+            or (adjusts and self._sampler.needs_total)
+        ):
             return None
-        scores = self._adjusted(row.spread())[row.tokens] if self._grammar or self._penalties else row.logits
+        scores = self._adjusted(row.spread())[row.tokens] if adjusts else row.logits
         return self._sampler.pick_shortlisted(row, scores)
 
     def _adjusted(self, scores: Logits) -> Logits:

@@ -3,7 +3,7 @@
 import copy
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NoReturn
 
@@ -21,6 +21,12 @@ class TemplateRefusal(InferqError):
     pass
 
 
+def require_settable(options: Json, also_reserved: Collection[str] = ()) -> None:
+    if taken := sorted({"messages", "tools", "add_generation_prompt", *also_reserved}.intersection(options)):
+        param = f"chat_template_kwargs.{taken[0]}"
+        raise InferqError(f"{param}: this variable cannot be set", "unsupported_parameter", param)
+
+
 class ChatTemplate:
     def __init__(self, source: str, variables: Mapping[str, str]) -> None:
         self.source = source
@@ -31,7 +37,7 @@ class ChatTemplate:
         jinja.globals.update(raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern))
         # {% generation %} marks the assistant's text for training. `with` is a block that likewise does nothing.
         self._template = jinja.from_string(re.sub(r"(\{%-?\s*(?:end)?)generation(\s*-?%\})", r"\1with\2", source))
-        self._reserved = {*jinja.globals, *variables, "messages", "tools", "add_generation_prompt"}
+        self._reserved = {*jinja.globals, *variables}
         # Most templates test whether tools is none. Those made only for tool use loop over it regardless.
         self._needs_tools = False
         self._needs_tools = not self.attempt([_QUESTION]) and bool(self.attempt([_QUESTION], []))
@@ -43,9 +49,7 @@ class ChatTemplate:
         self, messages: list[Json], tools: list[Json] | None = None, options: Json | None = None, prompt: bool = True
     ) -> str:
         """`prompt`: end with the header of the next answer. The template may change the objects that it is given."""
-        if taken := sorted(self._reserved.intersection(options or ())):
-            param = f"chat_template_kwargs.{taken[0]}"
-            raise InferqError(f"{param}: this variable cannot be set", "unsupported_parameter", param)
+        require_settable(options or {}, self._reserved)
         fixed = {
             "messages": messages,
             "tools": [] if tools is None and self._needs_tools else tools,
