@@ -19,6 +19,7 @@ def main() -> None:
     parser.add_argument("--model", default=workloads.SMALLEST_MODEL, help="a hub id or a folder")
     parser.add_argument("--vllm", metavar="PROGRAM", help="measure vLLM, and not llama-server")
     parser.add_argument("--slots", type=int, default=16)
+    parser.add_argument("--threads", type=int, default=usable_cores(), help="llama-server's")
     parser.add_argument("--workloads", nargs="+", choices=compare.TUNED, default=list(compare.TUNED))
     parser.add_argument("--runs", type=int, default=3)
     args, workload_options = parser.parse_known_args()
@@ -28,7 +29,7 @@ def main() -> None:
         command += ["--enable-prompt-tokens-details", "--max-num-seqs", str(args.slots)]
     else:
         gguf = llama_source.gguf(args.model, "q8_0")
-        command = [str(llama_source.server()), "-m", str(gguf), "-t", str(usable_cores()), "-np", str(args.slots)]
+        command = [str(llama_source.server()), "-m", str(gguf), "-t", str(args.threads), "-np", str(args.slots)]
     queued = partial(servers.inferq, "model", command=[*command, "--port", "{port}"], slots=args.slots)
     contenders = {
         "through inferq": partial(compare.measure, queued, None),
