@@ -224,15 +224,20 @@ def lines(*prompts, max_tokens=4):
 
 def test_where_each_slot_has_its_own_cache_a_line_waits_for_the_slot_with_its_prefix():
     cache, (a1, a2, b1, b2) = SlotCaches(8), lines(*(letter * 2000 + number for letter in "ab" for number in "12"))
-    cache.start(a1, a2, 0)
+    cache.start(a1, a2)
     assert cache.next_of([a2, b1, b2], 1) is b1
-    cache.start(b1, b2, 1)
+    cache.start(b1, b2)
     assert cache.next_of([a2, b2], 2) is None
     cache.end(b1, 4)
     assert cache.next_of([a2, b2], 1) is b2
+    cache.end(a1, 4)
+    (unrelated,) = lines("c" * 2000)
+    for call in (b2, unrelated):
+        cache.start(call, None)
+    assert [call.slot for call in (a1, b1, b2, unrelated)] == [0, 1, 1, 0]
 
 
 def test_a_prefix_is_read_again_in_another_slot_if_many_long_answers_wait():
     cache, (first, *others) = SlotCaches(8), lines(*["a" * 500] * 30, max_tokens=100)
-    cache.start(first, others[0], 0)
+    cache.start(first, others[0])
     assert cache.next_of(others, 1) is others[0]

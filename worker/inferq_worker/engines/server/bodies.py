@@ -52,7 +52,7 @@ class Bodies:
             message = f"{refused[0]}: this model runs on {dialect.name}, which does not take it"
             raise InferqError(message, "unsupported_parameter", refused[0])
 
-    def of(self, job: Job, request: ChatRequest | CompletionRequest) -> Json:
+    def of(self, job: Job, request: ChatRequest | CompletionRequest, slot: int | None = None) -> Json:
         """What is unset is left to the server, which applies the makers' settings."""
         dialect = self.dialect
         given = request.model_dump(include=request.model_fields_set & {*_OF_OPENAI, *dialect.extensions})
@@ -60,6 +60,8 @@ class Bodies:
         body |= {"model": self.model, "max_tokens": self.limit(request, request.max_tokens)}
         if request.seed is not None:
             body["seed"] = request.seed % _SEEDS
+        if slot is not None:
+            body["id_slot"] = slot
         if dialect.takes_cache_salt:
             body["cache_salt"] = hashlib.sha256((self._salt + job.owner).encode()).hexdigest()
         if dialect.takes_priority:

@@ -23,6 +23,8 @@ class Call:
     arrival: int = field(default_factory=_arrivals.__next__)
     # Others wait for the server to have read its prompt.
     leads: bool = False
+    # Its slot in a server that has a cache for each.
+    slot: int | None = None
     # Subscribers have seen a part of its answer, so only a new attempt can start it again.
     has_output: bool = False
     started_at: float | None = None

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from functools import partial
 
 from inferq_shared.errors import InferqError
-from inferq_shared.protocol.jobs import Job, Json
+from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.text.constraints import content_schema
 from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, TextRequest
 from inferq_shared.protocol.usage import Usage
 from inferq_worker.engines.server.bodies import Bodies
+from inferq_worker.engines.server.call import Call
 from inferq_worker.engines.server.choices import choose
 from inferq_worker.engines.server.markers import MarkerGuard
 from inferq_worker.engines.server.reply import Reply
@@ -38,19 +39,22 @@ def _can_stream(request: TextRequest) -> bool:
 
 
 class Exchange:
-    def __init__(self, upstream: Upstream, bodies: Bodies) -> None:
+    def __init__(self, upstream: Upstream, bodies: Bodies, picks_slots: bool) -> None:
+        """`picks_slots` is for a server with no other clients, since a request waits for the slot that it names."""
+        self._picks_slots = picks_slots
         self._upstream = upstream
         self._bodies = bodies
         self._markers = MarkerGuard(upstream, bodies.dialect, bodies.model)
 
-    async def answer(self, job: Job, request: ChatRequest | CompletionRequest, on_delta: OnDelta | None) -> Reply:
+    async def answer(self, call: Call, on_delta: OnDelta | None) -> Reply:
         """With `on_delta`, the server is asked for a stream. Raises InferqError or ServerFault."""
+        request = call.request
         if not isinstance(request, ChatRequest) or not (longest := longest_marked_chars(request)):
-            return await self._answer(job, request, on_delta)
+            return await self._answer(call, request, on_delta)
         chars = longest
         while chars:
             try:
-                reply = await self._answer(job, with_parts_cut(request, chars), on_delta)
+                reply = await self._answer(call, with_parts_cut(request, chars), on_delta)
             except InferqError as error:
                 if error.code != "context_length_exceeded":
                     raise
@@ -61,8 +65,9 @@ class Exchange:
             chars = int(chars * _KEPT_FRACTION)
         raise no_room()
 
-    async def _answer(self, job: Job, request: ChatRequest | CompletionRequest, on_delta: OnDelta | None) -> Reply:
-        body = await self._markers.escaped(self._bodies.of(job, request))
+    async def _answer(self, call: Call, request: ChatRequest | CompletionRequest, on_delta: OnDelta | None) -> Reply:
+        slot = call.slot if self._picks_slots else None
+        body = await self._markers.escaped(self._bodies.of(call.attempt.job, request, slot))
         on_delta = on_delta if _can_stream(request) else None
         if request.choices:
             return await choose(self._bodies, request, body, partial(self._ask, request, on_delta=on_delta))

@@ -16,6 +16,8 @@ _MOST_BLOCKS = 4096
 _WORTH_WAITING_BLOCKS = 3
 # What a step of decoding costs however few answers it serves, in tokens of a prompt.
 _STEP_COST_TOKENS = 12
+# No slot is left idle to save a prefix shorter than this many answers.
+_SHORT_PREFIX_ANSWERS = 3
 
 
 def blocks_of(owner: str, prompt: str) -> Blocks:
@@ -48,14 +50,13 @@ class PrefixCache(ABC):
         self._slots = slots
         # What a request would find now, and what it would find by waiting for a running one.
         self._cached, self._coming = _Prompts(), _Prompts()
-        self._oldest_first: deque[Blocks] = deque()
 
     @abstractmethod
     def next_of(self, waiting: list[Call], running: int) -> Call | None:
         """Which of a flow's calls should take a free slot, if any."""
 
     @abstractmethod
-    def start(self, call: Call, successor: Call | None, running: int) -> None: ...
+    def start(self, call: Call, successor: Call | None) -> None: ...
 
     @abstractmethod
     def end(self, call: Call, answer_tokens: int | None) -> None:
@@ -69,22 +70,18 @@ class PrefixCache(ABC):
         gain = self._coming.match(call.blocks) - self._cached.match(call.blocks)
         return gain if gain >= _WORTH_WAITING_BLOCKS else 0
 
-    def _remember(self, blocks: Blocks) -> None:
-        self._cached.add(blocks)
-        self._oldest_first.append(blocks)
-
-    def _forget(self, blocks: Blocks) -> None:
-        self._cached.remove(blocks)
-        self._oldest_first.remove(blocks)
-
 
 class SharedCache(PrefixCache):
     """As in vLLM: once one request's prompt has been read, any number can use it. Followers wait for that."""
 
+    def __init__(self, slots: int) -> None:
+        super().__init__(slots)
+        self._oldest_first: deque[Blocks] = deque()
+
     def next_of(self, waiting: list[Call], running: int) -> Call | None:
         return next((call for call in waiting if not self._gain(call)), None)
 
-    def start(self, call: Call, successor: Call | None, running: int) -> None:
+    def start(self, call: Call, successor: Call | None) -> None:
         # The last line of a run may have followers in the next.
         follower = successor or call
         gain_before = self._gain(follower)
@@ -106,9 +103,10 @@ class SharedCache(PrefixCache):
 
     def _release(self, call: Call) -> None:
         self._coming.remove(call.blocks)
-        self._remember(call.blocks)
+        self._cached.add(call.blocks)
+        self._oldest_first.append(call.blocks)
         if len(self._oldest_first) > 4 * self._slots:
-            self._forget(self._oldest_first[0])
+            self._cached.remove(self._oldest_first.popleft())
 
 
 class SlotCaches(PrefixCache):
@@ -116,6 +114,8 @@ class SlotCaches(PrefixCache):
 
     def __init__(self, slots: int) -> None:
         super().__init__(slots)
+        # What each idle slot holds.
+        self._idle: dict[int, Blocks] = {slot: [] for slot in range(slots)}
         self._answer_tokens: float | None = None
         self._reuses: LRUCache[int, int] = LRUCache(4 * slots)
 
@@ -123,20 +123,23 @@ class SlotCaches(PrefixCache):
         ready = next((call for call in waiting if not call.is_line or not self._gain(call)), None)
         return ready or (waiting[0] if self._worth_another_slot(waiting[0], len(waiting), running) else None)
 
-    def start(self, call: Call, successor: Call | None, running: int) -> None:
-        if length := self._cached.match(call.blocks):
+    def start(self, call: Call, successor: Call | None) -> None:
+        """Short of a prefix, it takes the lowest slot: llama.cpp makes a pass for each run of neighbouring slots."""
+        fitting = list(self._idle)
+        if (length := self._cached.match(call.blocks)) >= _WORTH_WAITING_BLOCKS:
             last = call.blocks[length - 1]
             self._reuses[last] = self._reuses.get(last, 0) + 1
-            self._forget(next(b for b in self._oldest_first if b[length - 1 : length] == [last]))
-        elif self._oldest_first and len(self._oldest_first) + running >= self._slots:
-            self._forget(self._oldest_first[0])
+            fitting = [slot for slot, held in self._idle.items() if held[length - 1 : length] == [last]]
+        call.slot = min(fitting, default=None)
+        if call.slot is not None:
+            self._cached.remove(self._idle.pop(call.slot))
         self._coming.add(call.blocks)
 
     def end(self, call: Call, answer_tokens: int | None) -> None:
         self._coming.remove(call.blocks)
-        self._remember(call.blocks)
-        if len(self._oldest_first) > self._slots:
-            self._forget(self._oldest_first[0])
+        if call.slot is not None:
+            self._cached.add(call.blocks)
+            self._idle[call.slot] = call.blocks
         if answer_tokens is not None:
             self._answer_tokens = 0.8 * (self._answer_tokens or answer_tokens) + 0.2 * answer_tokens
 
@@ -146,4 +149,5 @@ class SlotCaches(PrefixCache):
         answer_tokens = self._answer_tokens or min(call.request.max_tokens or 64, 64)
         tokens_left = (waiting + running + self._reuses.get(shared, 0)) * answer_tokens
         steps_saved = tokens_left / max(1, running) - tokens_left / (running + 1)
-        return steps_saved * _STEP_COST_TOKENS > self._gain(call) * _BLOCK_TOKENS
+        worth_tokens = max(steps_saved * _STEP_COST_TOKENS, answer_tokens * _SHORT_PREFIX_ANSWERS)
+        return worth_tokens > self._gain(call) * _BLOCK_TOKENS

@@ -41,7 +41,7 @@ class ServerRunner(Runner[Plan]):
         self._upstream = server.upstream
         self._planner = planner
         self._owned = owned
-        self._exchange = Exchange(server.upstream, server.bodies)
+        self._exchange = Exchange(server.upstream, server.bodies, picks_slots=bool(owned))
         self._health = Health(server.upstream, server.bodies.model)
         self._retries = Retries(self._health)
         most = 1 if server.bodies.dialect.takes_one_request else 2 * server.slots
@@ -134,7 +134,7 @@ class ServerRunner(Runner[Plan]):
         try:
             async with self._retries.turn(call):
                 call.started_at = awake_time()
-                return await self._exchange.answer(call.attempt.job, call.request, on_delta)
+                return await self._exchange.answer(call, on_delta)
         finally:
             self._scheduler.require_running(call)
 

@@ -53,7 +53,7 @@ class Scheduler:
             queue = self._waiting.items_of(call.flow)
             successor = next(iter(queue[queue.index(call) + 1 :]), None)
             self._waiting.remove(call.flow, call, served=True)
-            self._cache.start(call, successor, len(self.running))
+            self._cache.start(call, successor)
             self._flows[call.flow] += 1
             self.running[call] = asyncio.create_task(self._run(call))
 
