@@ -1,10 +1,9 @@
 """Time batches through inferq's server engine, and on the same server driven directly with as many requests at once."""
 
 import argparse
+import itertools
 import json
-import statistics
 import sys
-from collections import defaultdict
 from functools import partial
 
 import compare
@@ -35,15 +34,14 @@ def main() -> None:
         "through inferq": partial(compare.measure, queued, None),
         "directly": partial(compare.measure, partial(servers.warmed, command), args.slots),
     }
-    seconds: dict[str, dict[str, float]] = defaultdict(dict)
-    with workloads.written(*workload_options) as folder:
-        for workload in args.workloads:
-            runs = defaultdict(list)
-            for name in list(contenders) * args.runs:
+    seconds: dict[str, dict[str, float]] = {name: dict.fromkeys(args.workloads, 0) for name in contenders}
+    # Which lines happen to end last changes a short batch's time by a tenth, so each run has other lines.
+    for seed in range(args.runs):
+        with workloads.written("--seed", str(seed), *workload_options) as folder:
+            for workload, name in itertools.product(args.workloads, contenders):
                 report = contenders[name](folder / f"{workload}.jsonl")
                 print(name, json.dumps(report), file=sys.stderr, flush=True)
-                runs[name].append(report["seconds"])
-                seconds[name][workload] = statistics.median(runs[name])
+                seconds[name][workload] += report["seconds"] / args.runs
     compare.print_table(seconds, "directly")
 
 
