@@ -1,5 +1,6 @@
 import itertools
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -8,6 +9,9 @@ from harness import Stack
 from services import INITDB, Postgres, RedisServer
 
 pytest.register_assert_rewrite("conformance")
+if not Path("/dev/nvidiactl").exists():
+    # Triton reads this when it is imported, which other libraries do.
+    os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("inferq", derandomize=True, deadline=None, database=None)
 settings.load_profile("inferq")
 

@@ -98,6 +98,11 @@ def test_work_goes_on_after_a_sentinel_failover(new_stack, new_redis, tmp_path, 
                 "ok"
             ]
 
+    def is_promoted_and_subscribed_to():
+        # A promotion drops every client, this one too.
+        with suppress(RedisError):
+            return replica.client.role()[0] == b"master" and replica.client.pubsub_numsub("inferq:events")[0][1]
+
     with subprocess.Popen([master.command[0], config, "--sentinel"]) as sentinel:
         try:
             until(knows_the_replica)
@@ -106,7 +111,7 @@ def test_work_goes_on_after_a_sentinel_failover(new_stack, new_redis, tmp_path, 
             stack.wait_for_text(held := stack.submit(chat("a", {"wait": gate}, "b")))
             master.process.send_signal(failure)
             # Its text can only come live, through the new master.
-            until(lambda: replica.client.pubsub_numsub("inferq:events")[0][1] and replica.client.role()[0] == b"master")
+            until(is_promoted_and_subscribed_to)
             stack.wait_for_text(later := stack.submit(chat("c", {"wait": gate})))
             gate.touch()
             assert [content(stack.ended(job_id)) for job_id in (held, later)] == ["ab", "c"]

@@ -15,10 +15,7 @@ from inferq_worker.engines.gpu import plan
 from inferq_worker.engines.hf import paged
 from inferq_worker.engines.hf.blocks import Blocks, Scoring
 
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-if DEVICE.type == "cpu":
-    # Read when the kernels are defined, which is at their first use.
-    os.environ["TRITON_INTERPRET"] = "1"
+DEVICE = torch.device("cpu" if os.getenv("TRITON_INTERPRET") else "cuda")
 SPANS = [
     Span(np.r_[:70, 100:120], 0, 20, tiles=((2, 19),)),
     Span(np.r_[:70, 80:85], 20, 1),
