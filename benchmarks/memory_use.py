@@ -11,7 +11,7 @@ from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.base import Feed
 from inferq_worker.engines.loading import load_model
 from inferq_worker.machine.cpus import usable_cores
-from inferq_worker.machine.memory import keep_freed_memory
+from inferq_worker.machine.memory import keep_freed_memory, return_freed_memory
 from inferq_worker.machine.placement import Share
 from workloads import SMALLEST_MODEL
 
@@ -33,9 +33,11 @@ def main() -> None:
     keep_freed_memory()
     import_module("inferq_worker.engines.hf.load")
     import_module("transformers.modeling_utils")
+    import_module("inferq_worker.engines.kernels.attention")
     libraries = megabytes("VmRSS")
     settings = ModelSettings(source=args.model, kv_cache_mb=args.kv_cache_mb, int8=args.int8)
     engine = load_model(settings, Share(usable_cores(), 0)).engine
+    return_freed_memory()
     print(f"Libraries: {libraries} MB. Weights: {weights} MB. KV cache: {args.kv_cache_mb} MB.")
     print(f"Loaded: {megabytes('VmRSS') - libraries} MB, after a peak of {megabytes('VmHWM') - libraries} MB.")
     length = settings.step_tokens
