@@ -9,11 +9,15 @@ from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines.weights import find_weights
 from inferq_worker.engines.weights.integrity import read_json
+from inferq_worker.machine.gpus import gpus_of
 
-# It would otherwise report usage to its makers, and have its processes meet on the machine's public address.
-VARIABLES = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
-# A request's and the model's own together. Its default is 4.
-VARIABLES["VLLM_MAX_STOP_STRINGS"] = "128"
+VARIABLES = {
+    # It would otherwise report usage to its makers, and have its processes meet on the machine's public address.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    # A request's and the model's own together. Its default is 4.
+    "VLLM_MAX_STOP_STRINGS": "128",
+}
 # vLLM parses no calls and no reasoning unless it is told the format. These are its parsers' names, each after what a
 # chat template of that format contains. The first that fits is taken.
 _CALL_PARSERS = {
@@ -54,7 +58,7 @@ def options_for(settings: ModelSettings, template: str) -> dict[str, Any]:
     if taken := own.keys() & {"host", "port", "uds", "api-key"}:
         raise InferqError(f"Bad setting engine_options.{min(taken)}: inferq chooses the address and the key")
     calls = own.get("tool-call-parser", _first_fitting(_CALL_PARSERS, template))
-    gpus = (settings.device_of() or "").count(",") + 1
+    gpus = len(gpus_of(settings, 0))
     made = {
         "host": "{host}",
         "port": "{port}",
