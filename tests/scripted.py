@@ -17,6 +17,7 @@ import json
 import os
 import re
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -105,10 +106,8 @@ class Engine:
             return END
         start = slot.tokens.index(ANSWER) + 1
         if slot.steps is None:
-            prompt = bytes(token for token in slot.tokens[:start] if token < 256).decode()
-            found = re.search(r"(^|: )(?=\[)(?![^<]*</tools>)", prompt)
-            items = json.JSONDecoder().raw_decode(prompt, found.end())[0] if found else ["ok"]
-            slot.steps = [step for item in items for step in _steps(item)]
+            prompt = bytes(token for token in slot.tokens[:start] if token < 256).decode(errors="replace")
+            slot.steps = [step for item in _script_in(prompt) for step in _steps(item)]
         index = length - start - slot.tokens[start:length].count(PAUSE)
         for step in slot.steps:
             if isinstance(step, dict) and "wait" in step:
@@ -129,6 +128,14 @@ class Engine:
             else:
                 return END
         return END
+
+
+def _script_in(prompt):
+    """A fuzzer's prompt, or tokens sampled under heavy penalties, may only look like a script."""
+    if found := re.search(r"(^|: )(?=\[)(?![^<]*</tools>)", prompt):
+        with suppress(json.JSONDecodeError):
+            return json.JSONDecoder().raw_decode(prompt, found.end())[0]
+    return ["ok"]
 
 
 def _steps(item):

@@ -8,7 +8,8 @@ from scripted import chat
 
 
 def test_a_killed_worker_loses_no_job_and_no_finished_line_runs_again(new_stack, gate):
-    stack = new_stack(lease_s=2).start()
+    # A slot for every job, so that the early line runs in whatever order they reach the engine.
+    stack = new_stack({"scripted": {**SCRIPTED["scripted"], "slots": 8}}, lease_s=2).start()
     body = chat("ab", {"wait": gate}, "cd")
     job_id = stack.submit(body)
     batch_id = stack.start_batch([line("early", chat("abcd")), *(line(n, body) for n in range(6))])
