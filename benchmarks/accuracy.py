@@ -1,12 +1,16 @@
-"""How far each way of running a model is from transformers in float32, on the greedy workloads."""
+"""How far each way of running a model is from `dtype = "float32"`, on the greedy workloads."""
 
 import argparse
 import json
+import tempfile
+from itertools import count
+from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
 
+import compare
 import llama_source
 import workloads
 from inferq_shared.protocol.text.requests import ChatRequest
@@ -19,6 +23,14 @@ from inferq_worker.text.decoding.scheduler import Scheduler
 from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.prompts.prompt import PromptFormat
 from workloads import SMALLEST_MODEL
+
+ENGINES = ["default", "int8", "llama-cpp", *compare.OPENVINO]
+
+
+class Answer(NamedTuple):
+    tokens: list[int]
+    # What each token was picked from. OpenVINO gives none.
+    logits: list[Logits]
 
 
 class Recorded(Sequence):
@@ -33,45 +45,56 @@ class Recorded(Sequence):
         super().advance(logits)
 
 
-def answer(settings: ModelSettings, requests: list[ChatRequest]) -> list[Recorded]:
-    model = load_model(settings, Share(usable_cores(), 2**31))
-    prompts = PromptFormat(model, settings)
+def answer(settings: ModelSettings, lines: list[bytes]) -> list[Answer]:
+    model = load_model(settings, Share(usable_cores(), 2**32))
+    prompts, requests = PromptFormat(model, settings), [ChatRequest(**json.loads(line)["body"]) for line in lines]
     sequences = [Recorded(model, request, prompts.prompts(request)[0].tokens) for request in requests]
     scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens, model.max_drafting_jobs)
     for sequence in sorted(sequences, key=lambda sequence: sequence.tokens):
         scheduler.add(sequence)
     while scheduler.busy:
         scheduler.step()
-    return sequences
+    return [Answer(sequence.tokens[sequence.prompt_tokens :], sequence.logits) for sequence in sequences]
 
 
-@torch.inference_mode()
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default=SMALLEST_MODEL, help="a hub id or a folder")
-    args, workload_options = parser.parse_known_args()
+def answers_of(engine: str, model: str, lines: list[bytes]) -> list[Answer]:
+    if engine.startswith("openvino"):
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(b"\n".join(lines))
+            return [Answer(tokens, []) for tokens in compare.run_openvino(engine, model, Path(file.name))["answers"]]
+    source = str(llama_source.gguf(model, "q8_0")) if engine == "llama-cpp" else model
+    return answer(ModelSettings(source=source, int8=engine == "int8"), lines)
+
+
+def table_row(name: str, exact: list[Answer], actual: list[Answer]) -> str:
+    """Two answers' logits are compared up to and including the first token in which they differ."""
+    divergences = []
+    for first, second in zip(exact, actual, strict=True):
+        for place, *rows in zip(count(), first.logits, second.logits, strict=False):
+            expected, found = (torch.from_numpy(row).double().log_softmax(0) for row in rows)
+            divergences.append(float((expected.exp() * (expected - found)).sum()))
+            if first.tokens[place] != second.tokens[place]:
+                break
+    equal = sum(first.tokens == second.tokens for first, second in zip(exact, actual, strict=True))
+    return f"| {name} | {equal} of {len(exact)} | {f'{np.mean(divergences):.2g}' if divergences else ''} |"
+
+
+def greedy_lines(workload_options: list[str]) -> list[bytes]:
     with workloads.written(*workload_options) as folder:
         files = [folder / f"{name}.jsonl" for name in ("classify", "docqa", "rewrite")]
-        requests = [ChatRequest(**json.loads(line)["body"]) for f in files for line in f.read_bytes().splitlines()]
-    reference = AutoModelForCausalLM.from_pretrained(args.model, dtype="float32")
-    expectations: dict[tuple[int, ...], torch.Tensor] = {}
+        return [line for file in files for line in file.read_bytes().splitlines()]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other options go to workloads.py.")
+    parser.add_argument("--model", default=SMALLEST_MODEL, help="a hub id or a folder")
+    parser.add_argument("--only", nargs="+", choices=ENGINES, default=ENGINES)
+    args, workload_options = parser.parse_known_args()
+    lines = greedy_lines(workload_options)
+    exact = answer(ModelSettings(source=args.model, dtype="float32"), lines)
     print("| Engine | Answers equal to float32's | KL divergence a token |\n|---|---|---|")
-    for name, settings in {
-        "transformers": ModelSettings(source=args.model),
-        "transformers, int8": ModelSettings(source=args.model, int8=True),
-        "llama-cpp, Q8_0": ModelSettings(source=str(llama_source.gguf(args.model, "q8_0"))),
-    }.items():
-        equal, divergences = 0, []
-        for sequence in answer(settings, requests):
-            # An answer is the reference's own if the reference, shown all that came before, picks each of its tokens.
-            if (shown := tuple(sequence.tokens[:-1])) not in expectations:
-                output = reference(torch.tensor([shown]), logits_to_keep=len(sequence.logits), use_cache=False)
-                expectations[shown] = output.logits[0]
-            expected = expectations[shown].double().log_softmax(1)
-            actual = torch.from_numpy(np.stack(sequence.logits)).double().log_softmax(1)
-            equal += expected.argmax(1).tolist() == sequence.tokens[sequence.prompt_tokens :]
-            divergences += (expected.exp() * (expected - actual)).sum(1).tolist()
-        print(f"| {name} | {equal} of {len(requests)} | {np.mean(divergences):.2g} |", flush=True)
+    for engine in args.only:
+        print(table_row(engine, exact, answers_of(engine, args.model, lines)), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from openai import OpenAI
 
@@ -41,6 +42,8 @@ TUNED_FOR_HYBRIDS = {
 }
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PEER = "llama-tuned"
+# The weights' type, and OpenVINO's properties.
+OPENVINO = {"openvino": ["q8_0"], "openvino-f16": ["f16"], "openvino-f32": ["f16", "INFERENCE_PRECISION_HINT=f32"]}
 
 Report = dict[str, float]
 Contender = Callable[[Path], Report]
@@ -68,8 +71,7 @@ def contenders(model: str, workload: str) -> dict[str, Contender]:
         "inferq-int8": partial(measure, partial(ours, int8=True), None),
         "inferq-requests": partial(measure, ours, 64),
         "inferq-gguf": partial(measure, lambda: ours(**gguf()), None),
-        "openvino": partial(measure_openvino, model, "q8_0", []),
-        "openvino-f32": partial(measure_openvino, model, "f16", ["INFERENCE_PRECISION_HINT=f32"]),
+        **{name: partial(measure_openvino, name, model) for name in OPENVINO},
         PEER: partial(measure, partial(peer, "-t", str(usable_cores()), "-np", str(slots), *flags.split()), slots),
     }
 
@@ -83,16 +85,16 @@ def measure(start_server: Callable[[], AbstractContextManager[OpenAI]], concurre
         return drive.report(path, lines, done, time.perf_counter() - start)
 
 
-def measure_openvino(model: str, number_type: str, properties: list[str], path: Path) -> Report:
-    command = [
-        sys.executable,
-        Path(__file__).with_name("openvino_peer.py"),
-        model,
-        llama_source.gguf(model, number_type),
-        path,
-        *properties,
-    ]
-    return json.loads(subprocess.run(command, check=True, capture_output=True).stdout.splitlines()[-1])
+def measure_openvino(name: str, model: str, path: Path) -> Report:
+    run = run_openvino(name, model, path)
+    return {"seconds": run["seconds"], "completion_tokens": sum(map(len, run["answers"]))}
+
+
+def run_openvino(name: str, model: str, path: Path) -> Any:
+    number_type, *properties = OPENVINO[name]
+    script, gguf = Path(__file__).with_name("openvino_peer.py"), llama_source.gguf(model, number_type)
+    done = subprocess.run([sys.executable, script, model, gguf, path, *properties], check=True, capture_output=True)
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 def print_table(seconds: dict[str, dict[str, float]], peer: str = PEER) -> None:

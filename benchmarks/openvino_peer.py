@@ -1,6 +1,6 @@
 """Time a batch file on OpenVINO GenAI, as a library: openvino_peer.py MODEL GGUF FILE [PROPERTY=VALUE...]
 
-It prints drive.py's report. Loading and tokenizing are not timed.
+It prints the seconds and the answers' tokens, as JSON. Loading and tokenizing are not timed.
 """
 
 import json
@@ -56,7 +56,7 @@ def main(model: str, gguf: str, file: str, *properties: str) -> None:
         generate(first, [one_token] * len(first))
     results = generate(prompts, list(map(generation, bodies)))
     seconds = round(time.perf_counter() - start, 2)
-    print(json.dumps({"seconds": seconds, "completion_tokens": sum(len(r.m_generation_ids[0]) for r in results)}))
+    print(json.dumps({"seconds": seconds, "answers": [result.m_generation_ids[0] for result in results]}))
 
 
 if __name__ == "__main__":

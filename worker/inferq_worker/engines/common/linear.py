@@ -1,4 +1,4 @@
-"""Faster matrix products on x86: weights held in 16 bits, arithmetic in 32."""
+"""Layers whose weights are packed for the CPU's integer products. They take and give float32."""
 
 from functools import cached_property, partial
 from typing import Any
@@ -6,53 +6,57 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from inferq_worker.engines import kernels
+
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
-_FLOAT16_MAX = torch.finfo(torch.float16).max
 
 
-class HalfWeightLinear(nn.Module):
+class PackedLinear(nn.Module):
     def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
+        from inferq_worker.engines.kernels.packing import PackedWeights
+
         super().__init__()
         self.bias = None if bias is None else bias.detach().float()
-        self._packed = torch.ops.quantized.linear_prepack_fp16(weight.float(), self.bias)
+        self.packed = PackedWeights([weight], self.bias)
 
     def forward(self, rows: Tensor) -> Tensor:
-        product: Tensor = torch.ops.quantized.linear_dynamic_fp16.default(rows, self._packed)
-        return product
+        return self.packed.multiply(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], self.packed.outputs)
 
     @cached_property
     def weight(self) -> Tensor:
         """For the few models that read a layer's matrix themselves."""
-        return self.unpack()[0]
-
-    def unpack(self) -> tuple[Tensor, Tensor | None]:
-        weight, bias = torch.ops.quantized.linear_unpack_fp16(self._packed)
-        return weight, bias
+        return self.packed.unpack(torch.arange(self.packed.outputs))
 
 
 class HalfEmbedding(nn.Module):
-    def __init__(self, weight: Tensor) -> None:
+    def __init__(self, weight: Tensor, head: PackedLinear | None) -> None:
+        """A table that is tied to the output head reads that, and takes no memory of its own."""
         super().__init__()
-        # Not a parameter, which the model would widen. A copy lets go of the checkpoint's file.
-        self.weight = weight.detach().clone()
+        self._look_up = (lambda tokens: head.packed.unpack(tokens)) if head else weight.detach().clone().__getitem__
         # transformers reads a model's device and number type off a parameter, and some are left with no other.
         self.empty = nn.Parameter(torch.empty(0), requires_grad=False)
+        self._rows = len(weight)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.weight[tokens].float()
+        rows: Tensor = self._look_up(tokens.flatten())
+        return rows.float().unflatten(0, tokens.shape)
+
+    @cached_property
+    def weight(self) -> Tensor:
+        """For the few models that read the table themselves."""
+        return self(torch.arange(self._rows))
 
 
 def can_pack(weight: Tensor) -> bool:
-    """Whether this processor has the kernel, and the weights are 16-bit numbers that it can hold."""
-    return "fbgemm" in torch.backends.quantized.supported_engines and fits_float16(weight)
+    return has_sixteen_bits(weight) and kernels.usable("products")
 
 
-def fits_float16(weight: Tensor) -> bool:
-    if not weight.is_floating_point() or weight.element_size() < 2:
-        return False
-    sixteen_bits = weight.element_size() == 2 or any(weight.equal(weight.to(d).float()) for d in _HALF_TYPES)
-    return sixteen_bits and all(abs(float(end)) < _FLOAT16_MAX for end in weight.aminmax())
+def has_sixteen_bits(weight: Tensor) -> bool:
+    """Whether its numbers are those of a 16-bit checkpoint, whatever type holds them now."""
+    if weight.dtype == torch.float32:
+        return any(weight.equal(weight.to(dtype).float()) for dtype in _HALF_TYPES)
+    return weight.dtype in _HALF_TYPES
 
 
 class Joined(nn.Module):
@@ -61,7 +65,7 @@ class Joined(nn.Module):
     def __init__(self, linears: list[nn.Linear]) -> None:
         super().__init__()
         bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-        self.product = HalfWeightLinear(torch.cat([linear.weight for linear in linears]), bias)
+        self.product = PackedLinear(torch.cat([linear.weight for linear in linears]), bias)
         self.widths = [linear.out_features for linear in linears]
         self._parts: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -78,10 +82,10 @@ class _Part(nn.Module):
         self.forward = partial(joined.part, index)
 
 
-def pack_linears(model: Any) -> None:
+def pack_linears(model: Any, every: bool) -> None:
     """Replace the linear layers that can be packed, a few at a time to bound memory."""
     for module in [module for module in model.modules() if type(module) is not nn.Linear]:
-        linears = {name: m for name, m in module.named_children() if type(m) is nn.Linear and can_pack(m.weight)}
+        linears = {n: m for n, m in module.named_children() if type(m) is nn.Linear and (every or can_pack(m.weight))}
         for names in _SAME_INPUT:
             group = [linears[name] for name in names if name in linears]
             if len(group) == len(names) and len({(m.in_features, m.bias is None) for m in group}) == 1:
@@ -89,4 +93,4 @@ def pack_linears(model: Any) -> None:
                 for index, name in enumerate(names):
                     setattr(module, name, _Part(module.joined, index))
         for name, linear in linears.items():
-            setattr(module, name, HalfWeightLinear(linear.weight, linear.bias))
+            setattr(module, name, PackedLinear(linear.weight, linear.bias))

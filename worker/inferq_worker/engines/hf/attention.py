@@ -43,9 +43,10 @@ def _packed_attention(
     if attention_mask is not None:
         raise Unsupported("its attention has a mask of its own")
     step = running.get()
-    memory = step.keys_and_values(key.shape[1], key.shape[3] + value.shape[3], key)
+    memory = step.keys_and_values(key.shape[1], key.shape[3] + value.shape[3], key)[0]
     if step.writes_keys:
-        memory.index_copy_(0, step.new_cells, torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=2))
+        new = torch.cat([key[0].transpose(0, 1), value[0].transpose(0, 1)], dim=2)
+        memory.index_copy_(0, step.new_cells, new.to(memory.dtype))
     scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else float(scaling), float(softcap or 0), s_aux)
     return step.attend(query[0].transpose(0, 1), memory, scoring)[None], None
 

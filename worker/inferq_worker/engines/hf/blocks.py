@@ -58,7 +58,7 @@ class Blocks:
         outputs = []
         for block in self._blocks:
             q = queries.index_select(0, block.queries).view(block.parts, -1, memory.shape[1], size).transpose(1, 2)
-            kv = memory.index_select(0, block.cells).view(block.parts, -1, *memory.shape[1:]).transpose(1, 2)
+            kv = memory.index_select(0, block.cells).to(query.dtype).unflatten(0, (block.parts, -1)).transpose(1, 2)
             output = _attend(q, kv[..., :size], kv[..., size:], block.mask, scoring)
             outputs.append(output.transpose(1, 2).reshape(-1, output.shape[-1]))
         return torch.cat(outputs).index_select(0, self._sources).view(rows, heads, -1)

@@ -1,4 +1,4 @@
-"""Chooses the fastest engine that computes a model exactly, and sizes it."""
+"""Chooses the fastest engine that gives a model's own logits, and sizes it."""
 
 import gc
 import logging
@@ -21,6 +21,7 @@ from inferq_worker.engines.hf.mixers import find_mixers, run_in_groups
 from inferq_worker.engines.hf.on_gpu import speed_up
 from inferq_worker.engines.hf.packed import PackedEngine
 from inferq_worker.engines.hf.plain import PlainEngine
+from inferq_worker.engines.hf.precision import is_packed
 from inferq_worker.engines.hf.step import AttentionCall, Memory, Unsupported
 from inferq_worker.engines.hf.survey import Survey, set_text_attention
 from inferq_worker.engines.hf.vision import HfVision
@@ -62,21 +63,33 @@ def build_engine(
         plain.path = f"takes turns, because {reason}"
         return plain, vision
     slots, capacity, context_tokens = sizes(probed.bytes_per_token, probed.bytes_per_slot)
-    if compiled := _compiles(model):
-        from inferq_worker.engines.hf.fused import fuse_layers
-
-        fuse_layers(model, calls, context_tokens)
-    engine = PackedEngine(model, vision, calls, Memory(capacity, slots), context_tokens, rewinds=not survey.states)
-    engine.path = f"batched, with {'compiled kernels' if compiled else 'portable attention'}"
+    memory = _memory(model, capacity, slots)
+    engine = PackedEngine(model, vision, calls, memory, context_tokens, rewinds=not survey.states)
+    engine.path = f"batched, with {'compiled kernels' if _compiles(model) else 'portable attention'}"
     if torch_devices.is_gpu(model.device):
         speed_up(engine, model, calls)
-    if settings.int8:
-        if not compiled:
-            raise InferqError("int8 needs the compiled kernels, and the log says why they are not used.")
-        from inferq_worker.engines.hf.int8 import quantize_linears
-
-        quantize_linears(model, engine, vocabulary)
+    elif _compiles(model) and is_packed(model):
+        _speed_up_on_cpu(engine, model, calls, vocabulary if settings.int8 else None)
+    elif settings.int8:
+        raise InferqError("int8 needs the compiled kernels, and the log says why they are not used.")
     return engine, vision
+
+
+def _speed_up_on_cpu(engine: PackedEngine, model: Any, calls: list[AttentionCall], for_int8: Vocabulary | None) -> None:
+    from inferq_worker.engines.hf.fused import can_fuse, fuse_layers
+    from inferq_worker.engines.hf.int8 import quantize_linears
+
+    # The noise of 8 bits would hide a difference of design.
+    fusable = can_fuse(model, calls, engine.context_tokens)
+    if for_int8:
+        quantize_linears(model, engine, for_int8)
+        engine.memory.layers.clear()
+    if fusable:
+        fuse_layers(model, calls)
+
+
+def _memory(model: Any, capacity: int, slots: int) -> Memory:
+    return Memory(capacity, slots, torch.float16 if is_packed(model) else None)
 
 
 def _read(checkpoint: Checkpoint, processor: Any) -> tuple[Any, HfVision | None, Survey]:
@@ -107,7 +120,7 @@ def _pack(model: Any, vision: HfVision | None, survey: Survey, wanted: int) -> t
     rotate_by_sequence(model)
 
     def trial() -> Memory:
-        memory = Memory(sum(map(len, survey.prompts)), 2)
+        memory = _memory(model, sum(map(len, survey.prompts)), 2)
         agrees = survey.agrees_with(PackedEngine(model, vision, calls, memory, memory.capacity, not survey.states))
         # A state that is left out may change the logits of so short a prompt too little to show.
         if not agrees or len(memory.states) != survey.states:

@@ -18,6 +18,7 @@ from transformers import (
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
+from inferq_worker.engines import kernels
 from inferq_worker.engines.common.torch_devices import default_device, existing_device
 from inferq_worker.engines.hf import preflight
 from inferq_worker.engines.hf.adapter import link_files, merge_adapter
@@ -43,9 +44,8 @@ class Checkpoint:
             raise InferqError("load_in_4bit needs a CUDA device. On a CPU, use a quantised GGUF.")
         if settings.int8 and not self.packs:
             raise InferqError("int8 needs a CPU, and dtype left unset.")
-        if settings.int8 and not torch.cpu._is_vnni_supported():
-            # On other processors torch multiplies 8-bit matrices in a plain loop.
-            raise InferqError("int8 needs a processor with AVX-512 VNNI. On this one, use a Q8_0 GGUF.")
+        if settings.int8 and not kernels.usable("products"):
+            raise InferqError("int8 needs an x86 processor with AVX2. On this one, use a Q8_0 GGUF.")
         self._found = find_weights(settings, check=partial(preflight.check, settings))
         self.folder, self._adapter = self._found["model"], self._found.get("adapter")
         if self._adapter:
@@ -63,7 +63,7 @@ class Checkpoint:
 
     @property
     def packs(self) -> bool:
-        """Whether the weights can stay in 16 bits under 32-bit arithmetic."""
+        """Whether the weights may be packed for the CPU's integer products."""
         return self.device.type == "cpu" and self._settings.dtype is None
 
     @property
@@ -86,7 +86,7 @@ class Checkpoint:
             model = merge_adapter(model, self._adapter, prefer_float16=pack)
         model.requires_grad_(False).eval()
         if pack:
-            widen_arithmetic(model)
+            widen_arithmetic(model, every=self._settings.int8)
         return model if self._runs_quantized else model.to(self.device)
 
     @property

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from inferq_worker.engines import kernels
-from inferq_worker.engines.common.linear import fits_float16
+from inferq_worker.engines.common.linear import has_sixteen_bits
 
 
 class _Matrices:
@@ -16,32 +16,21 @@ class _Matrices:
 
     def __init__(self, weights: Tensor, biases: Tensor | None) -> None:
         """Takes [experts, outputs, inputs]."""
-        self._outputs = weights.shape[1]
-        self._biases = None if biases is None else biases.float()
-        self._compiled = kernels.usable("products")
-        if self._compiled:
-            from inferq_worker.engines.kernels.products import PANEL
+        self._packed = None
+        if kernels.usable("products"):
+            from inferq_worker.engines.kernels.packing import PackedWeights
 
-            self._weights = weights.new_empty(
-                len(weights), -(-self._outputs // PANEL), weights.shape[2], PANEL, dtype=torch.float16
-            )
-            for panels, matrix in zip(self._weights, weights, strict=True):
-                panels.copy_(functional.pad(matrix, (0, 0, 0, -self._outputs % PANEL)).unflatten(0, (-1, PANEL)).mT)
+            self._packed = PackedWeights(list(weights), biases)
         else:
-            self._weights = weights.half()
+            # A copy lets go of the checkpoint's file.
+            self._weights, self._biases = weights.clone(), None if biases is None else biases.float()
 
     def multiply(self, rows: Tensor, sources: Tensor, experts: Tensor, bounds: Tensor) -> Tensor:
         """Each of rows[sources] by its expert. They are sorted by expert, and expert e's start at bounds[e]."""
-        if self._compiled:
-            from inferq_worker.engines.kernels.products import multiply
-
-            arrays = (
-                tensor.contiguous().numpy() for tensor in (rows, sources, bounds, self._weights.view(torch.int16))
-            )
-            products = torch.from_numpy(multiply(*arrays))[:, : self._outputs]
-        else:
-            groups = zip(self._weights, pairwise(bounds.tolist()), strict=True)
-            products = torch.cat([rows[sources[a:b]] @ matrix.float().T for matrix, (a, b) in groups if a < b])
+        if self._packed:
+            return self._packed.multiply(rows, sources, bounds)
+        groups = zip(self._weights, pairwise(bounds.tolist()), strict=True)
+        products = torch.cat([rows[sources[a:b]] @ matrix.float().T for matrix, (a, b) in groups if a < b])
         return products if self._biases is None else products.add_(self._biases[experts])
 
 
@@ -75,7 +64,7 @@ class _GroupedExperts:
 
 def pack_experts(model: nn.Module) -> None:
     for module in find_experts(model):
-        if all(fits_float16(matrix) for name in _matrix_names(module) for matrix in getattr(module, name)):
+        if all(has_sixteen_bits(matrix) for name in _matrix_names(module) for matrix in getattr(module, name)):
             module.forward = _GroupedExperts(module)
 
 

@@ -1,6 +1,7 @@
-"""Runs decoder layers of the commonest design in a few kernels, in place of dozens of torch's operators."""
+"""Runs decoder layers of the commonest design in one kernel, in place of dozens of torch's operators for each."""
 
 import logging
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from inferq_worker.engines.common.spans import Span
-from inferq_worker.engines.hf.blocks import Scoring
-from inferq_worker.engines.hf.step import AttentionCall, Memory, Step, running
-from inferq_worker.engines.kernels import rows
-from inferq_worker.engines.kernels.vectors import LANES, Floats
+from inferq_worker.engines.hf.precision import tolerance
+from inferq_worker.engines.hf.step import AttentionCall, Memory, Step, cache_array, running
+from inferq_worker.engines.kernels import decoder
+from inferq_worker.engines.kernels.attention import fits
+from inferq_worker.engines.kernels.microkernel import PANEL
 
 log = logging.getLogger(__name__)
 
@@ -22,81 +24,108 @@ class _NotFusable(Exception):
     """The layer is of another design."""
 
 
-class FusedLayer(nn.Module):
-    """RMS norms before attention and before the MLP, and rotary positions over whole heads."""
+class FusedLayers(nn.Module):
+    """Neighbours with RMS norms before attention and before the MLP, and rotary positions over whole heads."""
 
-    def __init__(self, layer: Any, last: bool) -> None:
+    def __init__(self, layers: list[Any], last: bool) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
-        # The layer's parts stay where they are, for the model's other code.
-        self.stock = layer
-        self._last = last
-        self._size, self._scoring = attention.head_dim, Scoring(float(attention.scaling))
-        # Any other MLP, such as a mixture of experts, runs as it is.
-        widths = mlp.joined.widths if hasattr(mlp, "joined") else (0, 1)
-        self._gated = widths[0] == widths[1] and widths[0] % LANES == 0 and mlp.config.hidden_act == "silu"
-        self._key_heads = attention.joined.widths[1] // self._size
-        self._norms = [layer.input_layernorm.weight.numpy(), layer.post_attention_layernorm.weight.numpy()]
-        self._epsilon = float(layer.input_layernorm.variance_epsilon)
-        head_norms = [
-            getattr(attention, name).weight.numpy() for name in ("q_norm", "k_norm") if hasattr(attention, name)
-        ]
-        self._head_norms = np.array(head_norms, np.float32).reshape(-1, self._size)
+        # The layers' parts stay where they are, for the model's other code.
+        self.stock = nn.ModuleList(layers)
+        self._last, self._with_mlp = last, _has_gated_mlp(layers[0])
+        self._size, (queries, keys, _) = layers[0].self_attn.head_dim, layers[0].self_attn.joined.widths
+        self._key_heads, self._group = keys // self._size, queries // keys
+        self._layers = decoder.list_of(self._arrays_of(layers[0]))
+        for layer in layers[1:]:
+            decoder.append(self._layers, self._arrays_of(layer))
+
+    def _arrays_of(self, layer: Any) -> decoder.Layer:
+        attention, size, keys = layer.self_attn, self._size, self._size * self._key_heads
+        linears = [attention.joined.product, attention.o_proj]
+        # An MLP that is left out still needs matrices of the right type in its place.
+        linears += [layer.mlp.joined.product, layer.mlp.down_proj] if self._with_mlp else linears
+        norms = np.stack([layer.input_layernorm.weight.numpy(), layer.post_attention_layernorm.weight.numpy()])
+        head_norms = [getattr(attention, n).weight.numpy() for n in ("q_norm", "k_norm") if hasattr(attention, n)]
+        width = norms.shape[1]
         # The kernels check no bounds.
         if (
-            len(self._head_norms) not in (0, 2)
-            or self._size % (2 * LANES)
-            or attention.joined.widths[1] != attention.joined.widths[2]
+            [norm.shape for norm in head_norms] not in ([], [(size,)] * 2)
+            or size % PANEL
+            or width % PANEL
+            or not fits(size, 2 * size)
+            or attention.joined.widths != [self._group * keys, keys, keys]
+            or {*(m.packed.inputs for m in linears[::2]), *(m.packed.outputs for m in linears[1::2])} != {width}
+            or attention.o_proj.packed.inputs != self._group * keys
             or hasattr(attention, "sinks")
             or getattr(attention, "attn_logit_softcapping", None)
         ):
             raise _NotFusable
+        heads, output, gate_and_up, down = (linear.packed.arrays for linear in linears)
+        numbers = float(layer.input_layernorm.variance_epsilon), float(attention.scaling)
+        return decoder.Layer(
+            heads, output, gate_and_up, down, norms, np.array(head_norms, np.float32).reshape(-1, size), *numbers
+        )
 
     def forward(self, hidden: Tensor, *_: Any, position_embeddings: tuple[Tensor, Tensor], **__: Any) -> Tensor:
-        attention, mlp, step = self.stock.self_attn, self.stock.mlp, running.get()
+        step, count = running.get(), len(self.stock)
         cos, sin = (angles.contiguous().numpy() for angles in position_embeddings)
         if cos.shape != (1, hidden.shape[1], self._size):
             raise _NotFusable
-        heads = attention.joined.product(self._normalize(hidden[0], 0)).numpy().reshape(hidden.shape[1], -1, self._size)
-        memory = step.keys_and_values(self._key_heads, 2 * self._size, hidden)
-        queries = rows.rotate_and_cache(
-            heads, cos, sin, self._head_norms, self._epsilon, memory.numpy(), step.new_cells.numpy()
-        )
-        attended = step.attend(torch.from_numpy(queries), memory, self._scoring).flatten(1)
-        # Of the last layer, most tokens need only the keys and values.
-        kept = step.wanted if self._last else slice(None)
-        middle = attention.o_proj(attended[kept]).add_(hidden[0, kept])
-        if self._gated:
-            gated: Floats = rows.gate(mlp.joined.product(self._normalize(middle, 1)).numpy())
-            output: Tensor = mlp.down_proj(torch.from_numpy(gated)).add_(middle)
-        else:
-            output = middle.add_(mlp(self._normalize(middle, 1)[None])[0].view_as(middle))
-        return hidden.index_copy(1, step.wanted, output[None]) if self._last else output[None]
-
-    def _normalize(self, hidden: Tensor, which: int) -> Tensor:
-        return torch.from_numpy(rows.normalize(hidden.contiguous().numpy(), self._norms[which], self._epsilon))
+        memory = cache_array(step.keys_and_values(self._key_heads, 2 * self._size, hidden, count))
+        kept = step.wanted.numpy() if self._last else np.arange(hidden.shape[1])
+        places = memory, step.new_cells.numpy(), step.take_plan(self._group, count), kept
+        rows = decoder.run_layers(hidden[0].numpy().copy(), self._layers, self._with_mlp, (cos[0], sin[0]), *places)
+        output = torch.from_numpy(rows)[None]
+        if not self._with_mlp:
+            (layer,) = self.stock
+            output += layer.mlp(layer.post_attention_layernorm(output))[0].view_as(output)
+        return hidden.index_copy(1, step.wanted, output) if self._last else output
 
 
-def fuse_layers(model: Any, calls: list[AttentionCall], context_tokens: int) -> None:
-    """Fuse the layers if that leaves the logits as they are, at positions from all over the context."""
-    decoder = model.get_decoder()
-    if not (stock := getattr(decoder, "layers", None)):
-        return
+def _has_gated_mlp(layer: Any) -> bool:
+    """Any other MLP, such as a mixture of experts, runs as it is."""
+    if not hasattr(mlp := layer.mlp, "joined"):
+        return False
+    width = mlp.down_proj.packed.inputs
+    return mlp.joined.widths == [width, width] and width % PANEL == 0 and mlp.config.hidden_act == "silu"
+
+
+def fuse_layers(model: Any, calls: list[AttentionCall]) -> None:
+    """Neighbours are fused together if they share a mask, and nothing else has to run between them."""
+    text_model = model.get_decoder()
+    # Some vision models add features of their pictures between layers.
+    together = not hasattr(model.config, "vision_config")
+    if [call.source for call in calls] != list(range(len(text_model.layers))):
+        raise _NotFusable
+    keys = {
+        layer: call.mask if together and _has_gated_mlp(layer) else call.source
+        for layer, call in zip(text_model.layers, calls, strict=True)
+    }
+    runs = [list(run) for _, run in groupby(keys, keys.get)]
+    text_model.layers = nn.ModuleList(FusedLayers(run, run is runs[-1]) for run in runs)
+
+
+def can_fuse(model: Any, calls: list[AttentionCall], context_tokens: int) -> bool:
+    """Whether fusing leaves the logits as they are, at positions from all over the context."""
+    text_model = model.get_decoder()
+    if not (stock := getattr(text_model, "layers", None)):
+        return False
     try:
-        fused = nn.ModuleList(FusedLayer(layer, layer is stock[-1]) for layer in stock)
-        expected = _logits(model, calls, context_tokens)
-        decoder.layers = fused
-        if not (_logits(model, calls, context_tokens) - expected).norm() < 1e-4 * expected.norm():
-            raise _NotFusable
+        fuse_layers(model, calls)
+        actual = _logits(model, calls, context_tokens)
     except Exception as error:
         log.debug("The layers are not fused: %r", error)
-        decoder.layers = stock
+        return False
+    finally:
+        text_model.layers = stock
+    expected = _logits(model, calls, context_tokens)
+    return bool((actual - expected).norm() < tolerance(model) * expected.norm())
 
 
 @torch.inference_mode()
 def _logits(model: Any, calls: list[AttentionCall], context_tokens: int) -> Tensor:
     every = torch.arange(_CHECKED_TOKENS)
-    step = Step(Memory(_CHECKED_TOKENS, 1), calls, [Span(every.numpy(), 0, _CHECKED_TOKENS)], [0], every)
+    memory = Memory(_CHECKED_TOKENS, 1, torch.float16)
+    step = Step(memory, calls, [Span(every.numpy(), 0, _CHECKED_TOKENS)], [0], every)
     step.long = [True]
     with step.run():
         positions = every[None] * (context_tokens - 1) // (_CHECKED_TOKENS - 1)

@@ -1,14 +1,13 @@
-"""Matrix products in 8 bits, with a scale for each token and for each output."""
+"""Packed weights in 8 bits, balanced against their inputs by SmoothQuant."""
 
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from inferq_worker.engines.base import Engine, Feed, Vocabulary
-from inferq_worker.engines.common.linear import HalfWeightLinear
-from inferq_worker.engines.kernels.quantize import quantize, rescale
-from inferq_worker.engines.kernels.vectors import LANES
+from inferq_worker.engines.common.linear import PackedLinear
+from inferq_worker.engines.kernels.packing import PackedWeights
 
 # It only has to show which inputs of each layer run large, and that depends little on the text.
 _SAMPLE = """The river rises in the hills and runs to the sea. On its way it passes three towns, a mill and a castle.
@@ -20,21 +19,11 @@ Il pleut depuis ce matin. Heute ist es kalt. Сегодня тепло. 今天�
 Thanks for your letter! I'm sorry that we couldn't come, but we hope to see you all in June."""
 
 
-class Int8Linear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None, input_sizes: Tensor) -> None:
-        """SmoothQuant: an input channel with large values is scaled down, and its weights up, to the same size."""
-        super().__init__()
-        weight_sizes = weight.norm(dim=0)
-        balance = (_floored(input_sizes) / _floored(weight_sizes)).sqrt()
-        integers, self._scales = quantize(weight.contiguous().numpy(), balance.numpy())
-        self._weight = torch.from_numpy(integers).t().contiguous()
-        self._factors = balance.reciprocal().numpy()
-        self._bias = (torch.zeros(len(weight)) if bias is None else bias).numpy()
-
-    def forward(self, rows: Tensor) -> Tensor:
-        integers, scales = quantize(rows.reshape(-1, len(self._factors)).contiguous().numpy(), self._factors)
-        products = torch._int_mm(torch.from_numpy(integers), self._weight).numpy()
-        return torch.from_numpy(rescale(products, scales, self._scales, self._bias).reshape(*rows.shape[:-1], -1))
+def to_int8(linear: PackedLinear, input_sizes: Tensor) -> None:
+    """An input channel with large values is scaled down, and its weights up, to the same size."""
+    weight = linear.packed.unpack(torch.arange(linear.packed.outputs))
+    balance = (_floored(input_sizes) / _floored(weight.square().sum(0).sqrt())).sqrt()
+    linear.packed = PackedWeights([weight], linear.bias, balance)
 
 
 def _floored(sizes: Tensor) -> Tensor:
@@ -43,27 +32,18 @@ def _floored(sizes: Tensor) -> Tensor:
 
 
 def quantize_linears(model: Any, engine: Engine, vocabulary: Vocabulary) -> None:
-    """Replace the linear layers that text passes through."""
-    input_sizes: dict[nn.Module, Tensor] = {}
+    """Convert the linear layers that text passes through."""
+    input_sizes: dict[PackedLinear, Tensor] = {}
 
-    def measure(module: nn.Module, arguments: tuple[Tensor]) -> None:
+    def measure(module: PackedLinear, arguments: tuple[Tensor]) -> None:
         # A text's first token is unlike all the others.
         input_sizes[module] = arguments[0].flatten(end_dim=-2)[1:].norm(dim=0)
 
-    places = [
-        (parent, name)
-        for parent in model.modules()
-        for name, child in parent.named_children()
-        if type(child) in (HalfWeightLinear, nn.Linear)
-    ]
-    hooks = [getattr(parent, name).register_forward_pre_hook(measure) for parent, name in places]
+    hooks = [m.register_forward_pre_hook(measure) for m in model.modules() if isinstance(m, PackedLinear)]
     tokens = vocabulary.encode(_SAMPLE, controls=False)[: engine.context_tokens]
     engine.feed([Feed(0, 0, tokens, len(tokens))])
     engine.free(0)
     for hook in hooks:
         hook.remove()
-    for parent, name in places:
-        linear = getattr(parent, name)
-        if (sizes := input_sizes.pop(linear, None)) is not None and len(sizes) % LANES == 0:
-            weight, bias = linear.unpack() if isinstance(linear, HalfWeightLinear) else (linear.weight, linear.bias)
-            setattr(parent, name, Int8Linear(weight, bias, sizes))
+    for linear, sizes in input_sizes.items():
+        to_int8(linear, sizes)

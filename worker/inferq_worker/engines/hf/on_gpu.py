@@ -13,6 +13,7 @@ from inferq_worker.engines.base import Feed, Logits
 from inferq_worker.engines.gpu.logits import shortlists
 from inferq_worker.engines.hf.graphs import Graphs
 from inferq_worker.engines.hf.packed import PackedEngine
+from inferq_worker.engines.hf.precision import tolerance
 from inferq_worker.engines.hf.step import AttentionCall
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ def speed_up(engine: PackedEngine, model: Any, calls: Sequence[AttentionCall]) -
     if paged and engine.rewinds and engine.short_context_tokens == math.inf:
         engine.graphs = graphs = Graphs(model, engine.memory, calls)
         errors = np.linalg.norm(_trial(engine) - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        if graphs.failed_sizes or not errors.max() < (1e-4 if model.dtype == torch.float32 else 0.1):
+        if graphs.failed_sizes or not errors.max() < tolerance(model):
             log.warning("CUDA graphs are not used: they do not give this model's logits.")
             engine.graphs = None
     replays = " and CUDA graphs" if engine.graphs else ""

@@ -1,16 +1,35 @@
-"""32-bit arithmetic on a CPU, with the large matrices left in 16 bits."""
+"""A 16-bit checkpoint on a CPU: its large matrices are packed for integer products, and the rest is float32."""
 
 from typing import Any
 
 from torch import nn
 
-from inferq_worker.engines.common.linear import HalfEmbedding, pack_linears
+from inferq_worker.engines.common.linear import HalfEmbedding, PackedLinear, pack_linears
 from inferq_worker.engines.hf.experts import pack_experts
 
+# How far two ways to compute the same logits may differ, as a share of their length.
+_EXACT_TOLERANCE, _PACKED_TOLERANCE, _HALF_TOLERANCE = 1e-4, 5e-3, 0.1
 
-def widen_arithmetic(model: Any) -> None:
+
+def widen_arithmetic(model: Any, *, every: bool) -> None:
+    """With `every`, float32 matrices are packed too."""
+    embedding = model.get_input_embeddings()
+    tied = getattr(model.get_output_embeddings(), "weight", None) is embedding.weight
     pack_experts(model)
-    pack_linears(model)
-    if type(embedding := model.get_input_embeddings()) is nn.Embedding and embedding.weight.element_size() == 2:
-        model.set_input_embeddings(HalfEmbedding(embedding.weight))
+    pack_linears(model, every)
+    if type(embedding) is nn.Embedding and embedding.weight.element_size() == 2:
+        head = model.get_output_embeddings()
+        model.set_input_embeddings(
+            HalfEmbedding(embedding.weight, head if tied and isinstance(head, PackedLinear) else None)
+        )
     model.float()
+
+
+def is_packed(model: Any) -> bool:
+    return any(isinstance(module, PackedLinear) for module in model.modules())
+
+
+def tolerance(model: Any) -> float:
+    if model.dtype.itemsize == 2:
+        return _HALF_TOLERANCE
+    return _PACKED_TOLERANCE if is_packed(model) else _EXACT_TOLERANCE

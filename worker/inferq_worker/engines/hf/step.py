@@ -3,6 +3,7 @@
 A stock model needs no cache and no padding: its attention and its stateful layers find the running step here.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from inferq_worker.engines import kernels
 from inferq_worker.engines.common import torch_devices
+from inferq_worker.engines.common.arrays import aligned
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.common.spans import Mask, Span, new_cells
 from inferq_worker.engines.gpu.plan import PagedPlan, plan_paged
@@ -40,22 +42,29 @@ class AttentionCall(NamedTuple):
 class Memory:
     """It takes its shapes from the first pass. Pages that are never written are never taken from the system."""
 
-    def __init__(self, capacity: int, slots: int) -> None:
-        self.capacity, self.slots = capacity, slots
+    def __init__(self, capacity: int, slots: int, dtype: torch.dtype | None = None) -> None:
+        """`dtype` is that of keys and values, if it is not the model's."""
+        self.capacity, self.slots, self._dtype = capacity, slots, dtype
         # Whether every attention call so far has run on the GPU's kernel.
         self.all_paged = True
-        # By the attention call that writes it: [cells, key heads, a key and then a value].
+        # By the attention call that writes the first of them: [layers, cells, key heads, a key and then a value].
         self.layers: dict[int, Tensor] = {}
         # In the order of their use: [slots, ...].
         self.states: list[Tensor] = []
 
     @property
     def bytes_per_token(self) -> int:
-        return sum(layer[0].nbytes for layer in self.layers.values())
+        return sum(layers[:, 0].nbytes for layers in self.layers.values())
 
     @property
     def bytes_per_slot(self) -> int:
         return sum(state[0].nbytes for state in self.states)
+
+    def new_layers(self, count: int, key_heads: int, width: int, like: Tensor) -> Tensor:
+        shape, dtype = (count, self.capacity, key_heads, width), self._dtype or like.dtype
+        if not like.is_cpu:
+            return like.new_empty(shape, dtype=dtype)
+        return torch.from_numpy(aligned((math.prod(shape) * dtype.itemsize,), np.uint8)).view(dtype).view(shape)
 
 
 class Step:
@@ -74,7 +83,7 @@ class Step:
         self._memory = memory
         self._calls = calls
         self._longest = max(len(span.cells) for span in spans)
-        self._plans: dict[tuple[int, int, Mask, bool], Any] = {}
+        self._plans: dict[tuple[int, int, Mask] | tuple[int, Mask], Any] = {}
         self._call = self._state = 0
 
     @contextmanager
@@ -99,10 +108,10 @@ class Step:
         """Whether the coming attention call has keys and values of its own."""
         return self._calls[self._call].source == self._call
 
-    def keys_and_values(self, key_heads: int, width: int, like: Tensor) -> Tensor:
-        """The coming attention call's memory."""
+    def keys_and_values(self, key_heads: int, width: int, like: Tensor, calls: int = 1) -> Tensor:
+        """The memory of each of the coming attention calls."""
         if (source := self._calls[self._call].source) not in self._memory.layers:
-            self._memory.layers[source] = like.new_empty(self._memory.capacity, key_heads, width)
+            self._memory.layers[source] = self._memory.new_layers(calls, key_heads, width, like)
         return self._memory.layers[source]
 
     def next_state(self, shape: Sequence[int], like: Tensor) -> Tensor:
@@ -115,28 +124,39 @@ class Step:
     def attend(self, query: Tensor, memory: Tensor, scoring: Scoring) -> Tensor:
         """Takes and returns [rows, heads, head size], once the step's own keys and values are in `memory`."""
         mask, heads, (_, key_heads, width) = self._calls[self._call].mask, query.shape[1], memory.shape
+        if runs_compiled(query, width):
+            from inferq_worker.engines.kernels.attention import attend
+
+            sinks = _NO_SINKS if scoring.sinks is None else scoring.sinks.numpy()
+            arrays, plan = (query.contiguous().numpy(), cache_array(memory)), self.take_plan(heads // key_heads)
+            return torch.from_numpy(attend(*arrays, scoring.scale, scoring.cap, sinks, plan))
         self._call += 1
         if torch_devices.is_gpu(query.device) and paged.usable(query, memory, scoring):
             if mask not in self.paged_plans:
                 self.paged_plans[mask] = plan_paged(self.spans, mask).to(query.device)
             return paged.attend(query, memory, scoring, self.paged_plans[mask])
         self._memory.all_paged = False
-        if mask.window and mask.window >= self._longest:
-            mask = mask._replace(window=None)
-        key = heads, key_heads, mask, runs_compiled(query, width)
-        if not key[-1]:
-            if key not in self._plans:
-                self._plans[key] = Blocks(self.spans, query, key_heads, mask)
-            output: Tensor = self._plans[key].attend(query, memory, scoring)
-            return output
-        from inferq_worker.engines.kernels.attention import attend
+        if (key := (heads, key_heads, self._effective(mask))) not in self._plans:
+            self._plans[key] = Blocks(self.spans, query, key_heads, key[-1])
+        output: Tensor = self._plans[key].attend(query, memory, scoring)
+        return output
+
+    def take_plan(self, group: int, calls: int = 1) -> Any:
+        """The CPU kernel's plan for the coming attention calls, which share a mask. They then count as made."""
         from inferq_worker.engines.kernels.plan import plan_attention
 
-        if key not in self._plans:
-            self._plans[key] = plan_attention(self.spans, heads // key_heads, mask)
-        sinks = _NO_SINKS if scoring.sinks is None else scoring.sinks.numpy()
-        arrays = query.contiguous().numpy(), memory.numpy()
-        return torch.from_numpy(attend(*arrays, scoring.scale, scoring.cap, sinks, self._plans[key]))
+        if (key := (group, self._effective(self._calls[self._call].mask))) not in self._plans:
+            self._plans[key] = plan_attention(self.spans, *key)
+        self._call += calls
+        return self._plans[key]
+
+    def _effective(self, mask: Mask) -> Mask:
+        return mask._replace(window=None) if mask.window and mask.window >= self._longest else mask
+
+
+def cache_array(memory: Tensor) -> Any:
+    """Keys and values as the CPU's kernels take them."""
+    return (memory.view(torch.uint16) if memory.dtype == torch.float16 else memory).numpy()
 
 
 def runs_compiled(query: Tensor, width: int) -> bool:

@@ -16,6 +16,7 @@ from transformers.masking_utils import eager_mask
 
 from inferq_worker.engines.base import Engine, Feed
 from inferq_worker.engines.common.spans import Mask, Span, visible
+from inferq_worker.engines.hf.precision import tolerance
 from inferq_worker.engines.hf.step import AttentionCall, Unsupported
 from inferq_worker.engines.hf.vision import HfVision, tile_ranges
 from inferq_worker.text.picture import Picture, Tile, flatten
@@ -97,7 +98,7 @@ class Survey:
         errors = (torch.from_numpy(actual) - expected).norm(dim=1) / expected.norm(dim=1)
         for slot in (0, 1):
             engine.free(slot)
-        return bool(errors.max() < (1e-4 if self._model.dtype == torch.float32 else 0.1))
+        return bool(errors.max() < tolerance(self._model))
 
 
 def set_text_attention(model: Any, implementation: str) -> None:

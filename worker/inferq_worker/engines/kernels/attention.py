@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.kernels.compiler import inner, kernel, parallel
@@ -23,6 +24,9 @@ from inferq_worker.engines.kernels.vectors import (
     tanh,
     total,
 )
+
+# Keys and values: float32, or the bits of float16.
+Cache = NDArray[np.float32] | NDArray[np.uint16]
 
 # Sums that a product keeps in registers.
 _SUMS = 8
@@ -60,7 +64,7 @@ def fits(size: int, width: int) -> bool:
 
 
 @kernel
-def attend(queries: Floats, memory: Floats, scale: float, cap: float, sinks: Floats, plan: AttentionPlan) -> Floats:
+def attend(queries: Floats, memory: Cache, scale: float, cap: float, sinks: Floats, plan: AttentionPlan) -> Floats:
     """Takes [rows, heads, size] and [cells, key heads, a key and then a value]. Returns [rows, heads, value size].
 
     `cap` is the scores' soft cap, or 0. `sinks` is empty, or has for each head a score that only joins the denominator.
@@ -123,7 +127,7 @@ def _update_softmax(scores: Floats, count: int, first_key: int, softmax: Floats)
 
 
 @inner
-def _gather(block: Floats, memory: Floats, key_head: int, cells: Indices) -> None:
+def _gather(block: Floats, memory: Cache, key_head: int, cells: Indices) -> None:
     """Copy one block of cells, and prefetch the next. A short block is padded with its last cell."""
     _, key_heads, width = memory.shape
     for key in range(_padded(min(_BLOCK_KEYS, len(cells)))):
@@ -140,7 +144,7 @@ def _padded(count: int) -> int:
 
 @parallel
 def _attend_tiles(
-    index: int, queries: Floats, memory: Floats, scale: float, cap: float, plan: AttentionPlan, sums: Floats
+    index: int, queries: Floats, memory: Cache, scale: float, cap: float, plan: AttentionPlan, sums: Floats
 ) -> None:
     _, key_heads, width = memory.shape
     size, group, key_head = queries.shape[2], queries.shape[1] // key_heads, index % key_heads
@@ -182,7 +186,7 @@ def _attend_tiles(
 
 @parallel
 def _attend_one_row(
-    index: int, queries: Floats, memory: Floats, scale: float, cap: float, plan: AttentionPlan, sums: Floats
+    index: int, queries: Floats, memory: Cache, scale: float, cap: float, plan: AttentionPlan, sums: Floats
 ) -> None:
     """One row's queries would leave most lanes empty, so here the lanes run along a head."""
     partial = plan.one_row[index]

@@ -1,6 +1,7 @@
 """Each module of kernels against numpy, on one small case. Those not here are checked on the model's logits."""
 
 import numpy as np
+import torch
 
 
 def check_attention() -> None:
@@ -20,9 +21,9 @@ def check_attention() -> None:
 
 
 def check_products() -> None:
-    from inferq_worker.engines.kernels.products import PANEL, multiply
+    from inferq_worker.engines.kernels.packing import PackedWeights
 
     random = np.random.default_rng(0)
-    rows, matrix = random.standard_normal((11, 5), np.float32), random.standard_normal((5, PANEL)).astype(np.float16)
-    actual = multiply(rows, np.arange(11), np.array([0, 11]), matrix.view(np.int16)[None, None])
-    np.testing.assert_allclose(actual, rows @ matrix.astype(np.float32), atol=1e-4)
+    rows, matrix = (random.standard_normal(shape, np.float32) for shape in ((13, 150), (40, 150)))
+    actual = PackedWeights([torch.from_numpy(matrix)]).multiply(torch.from_numpy(rows))
+    np.testing.assert_allclose(actual, rows @ matrix.T, atol=0.02)

@@ -26,7 +26,9 @@ _INTEGER = ir.IntType(32)
 _sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
 numba.config.CACHE_DIR = str(user_cache_path("inferq") / "kernels" / hashlib.sha256(_sources).hexdigest()[:16])
 # numba's own threads would be a second pool, and each pool spins on the cores while the other works.
-binding.add_symbol("GOMP_parallel", ctypes.cast(ctypes.CDLL(torch._C.__file__).GOMP_parallel, ctypes.c_void_p).value)
+for _name in ("GOMP_parallel", "omp_get_max_threads"):
+    binding.add_symbol(_name, ctypes.cast(ctypes.CDLL(torch._C.__file__)[_name], ctypes.c_void_p).value)
+thread_count = types.ExternalFunction("omp_get_max_threads", types.intc())
 
 
 def kernel(function: Function) -> Function:

@@ -1,106 +1,118 @@
-"""Grouped matrix products: float16 weights, packed in panels, under 32-bit arithmetic."""
+"""Matrix products in 16-bit or 8-bit integers, from floats to floats. docs/kernels.md explains the layout."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
-from llvmlite import binding, ir
-from numba import types
-from numba.core import cgutils
-from numpy.typing import NDArray
 
 from inferq_worker.engines.common.cells import Indices
-from inferq_worker.engines.kernels.compiler import call, inner, kernel, parallel, primitive
-from inferq_worker.engines.kernels.vectors import FEATURES, FLOATS, LANES, Floats, broadcast
+from inferq_worker.engines.kernels.compiler import inner, kernel, parallel, thread_count
+from inferq_worker.engines.kernels.microkernel import BLOCK_WORDS, PANEL, TILE_ROWS, add_tile
+from inferq_worker.engines.kernels.quantize import Integers, quantize_rows
+from inferq_worker.engines.kernels.rows import tasks_for
+from inferq_worker.engines.kernels.vectors import LANES, Floats, full, load, scratch, silu, store
 
-if binding.get_process_triple().startswith("x86") and "+f16c" not in FEATURES:
-    raise ImportError("the processor cannot convert float16")
+# What becomes of the results. GATE stores SiLU of their first half, times their second.
+STORE, ADD, GATE = range(3)
+# A task's sums, and one block of weights, stay in the first-level cache.
+_TASK_ROWS = 96
+_TASKS_A_THREAD = 4
+_PREFETCH_BYTES = 4096
 
-# The bits of float16 numbers, for which numba has no type.
-Halves = NDArray[np.int16]
 
-# A micro-tile's sums fill three quarters of the registers.
-_TILE_ROWS = 6
-_TILE_VECTORS = 4 if LANES == 16 else 2
-PANEL = _TILE_VECTORS * LANES
-_PREFETCH_BYTES = 2048
+class Matrices(NamedTuple):
+    """One matrix, or one for each expert. Inputs are padded to whole registers, and outputs to whole panels."""
+
+    # [matrices, outputs / PANEL, words, PANEL, a word's numbers]
+    panels: Integers
+    # Both [matrices, outputs].
+    scales: Floats
+    bias: Floats
+    # Rows are multiplied by these, and rotated in runs of this size, before they are rounded to this array's type.
+    factors: Floats
+    rotation: int
+    row_type: Integers
 
 
 @kernel
-def multiply(rows: Floats, sources: Indices, bounds: Indices, panels: Halves) -> Floats:
+def multiply(
+    rows: Floats,
+    sources: Indices,
+    bounds: Indices,
+    matrices: Matrices,
+    norm: Floats,
+    epsilon: float,
+    ending: int,
+    out: Floats,
+) -> None:
     """Result r is rows[sources[r]] times matrix m, for r from bounds[m] to bounds[m + 1].
 
-    The matrices are [matrices, outputs / PANEL, inputs, PANEL].
+    Rows first get an RMS norm, if `norm` has weights for one. A row's result does not depend on the other rows.
     """
-    out = np.empty((len(sources), panels.shape[1] * PANEL), np.float32)
-    used = np.flatnonzero(bounds[1:] != bounds[:-1])
-    _multiply(len(used) * panels.shape[1], (rows, sources, bounds, used, panels, out))
-    return out
+    _, panels, words, _, word_size = matrices.panels.shape
+    blocks, count = -(-words // BLOCK_WORDS), len(sources)
+    integers = np.empty((blocks, count, BLOCK_WORDS * word_size), matrices.row_type.dtype)
+    scales, offsets = np.empty((blocks, count), np.float32), np.empty(count, np.float32)
+    rounding = matrices.factors, matrices.rotation, norm, epsilon
+    quantize_rows(tasks_for(count), (rows, sources, *rounding, integers, scales, offsets))
+    # Each has a matrix, and a range of its rows.
+    chunks, used = np.empty((count, 3), np.int64), 0
+    for matrix in range(len(bounds) - 1):
+        first, length = bounds[matrix], bounds[matrix + 1] - bounds[matrix]
+        parts = -(-length // _TASK_ROWS)
+        for part in range(parts):
+            chunks[used] = matrix, first + length * part // parts, first + length * (part + 1) // parts
+            used += 1
+    # Large matrices get more tasks, so that the chunks meet a range of panels while it is in the cache.
+    wanted = max(_TASKS_A_THREAD * thread_count(), panels * words // 4096)
+    ranges = min(panels // (2 if ending == GATE else 1), wanted)
+    _multiply(used * ranges, (integers, scales, offsets, chunks[:used], ranges, matrices, ending, out))
 
 
 @parallel
 def _multiply(
-    task: int, rows: Floats, sources: Indices, bounds: Indices, used: Indices, panels: Halves, out: Floats
+    task: int,
+    integers: Integers,
+    scales: Floats,
+    offsets: Floats,
+    chunks: Indices,
+    ranges: int,
+    matrices: Matrices,
+    ending: int,
+    out: Floats,
 ) -> None:
-    matrix, panel = used[task // panels.shape[1]], task % panels.shape[1]
-    first, last = bounds[matrix], bounds[matrix + 1]
-    for remaining in range(-(-(last - first) // _TILE_ROWS), 0, -1):
-        count = -(-(last - first) // remaining)
-        _any_tile(count, (rows, sources[first:], panels[matrix, panel], out[first, panel * PANEL :], out.shape[1]))
-        first += count
-
-
-def _tile(count: int) -> Any:
-    """The micro-kernel: `count` rows times one panel. Results go to `out`, each row `stride` after the last."""
-
-    @primitive
-    def run(_: Any, rows: Any, sources: Any, panel: Any, out: Any, stride: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-            arrays = zip(signature.args[:4], values, strict=False)
-            rows, sources, panel, out = (context.make_array(kind)(context, builder, array) for kind, array in arrays)
-            depth, number = builder.extract_value(panel.shape, 0), ir.IntType(64)
-
-            def at(pointer: Any, place: Any, pointee: Any) -> Any:
-                return builder.bitcast(builder.gep(pointer, [place], inbounds=True), pointee.as_pointer())
-
-            indices = (builder.load(builder.gep(sources.data, [number(row)])) for row in range(count))
-            inputs = [builder.gep(rows.data, [builder.mul(index, depth)]) for index in indices]
-            sums = [[cgutils.alloca_once_value(builder, FLOATS(None)) for _ in range(_TILE_VECTORS)] for _ in inputs]
-            with cgutils.for_range(builder, depth) as loop:
-                line = builder.gep(panel.data, [builder.mul(loop.index, number(PANEL))])
-                for ahead in range(_PREFETCH_BYTES // 2, _PREFETCH_BYTES // 2 + PANEL, 32):
-                    hints = (ir.IntType(32)(hint) for hint in (0, 3, 1))
-                    call(builder, "llvm.prefetch.p0", ir.VoidType(), at(line, number(ahead), ir.IntType(8)), *hints)
-                halves = (at(line, number(i), ir.VectorType(ir.HalfType(), LANES)) for i in range(0, PANEL, LANES))
-                weights = [builder.fpext(builder.load(half, align=2), FLOATS) for half in halves]
-                for pointer, row in zip(inputs, sums, strict=True):
-                    value = broadcast(builder, builder.load(builder.gep(pointer, [loop.index])))
-                    for weight, total in zip(weights, row, strict=True):
-                        fused = call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, value, weight, builder.load(total))
-                        builder.store(fused, total)
-            for place, row in enumerate(sums):
-                line = builder.gep(out.data, [builder.mul(values[4], number(place))])
-                for i, total in enumerate(row):
-                    builder.store(builder.load(total), at(line, number(i * LANES), FLOATS), align=4)
-
-        return types.none(rows, sources, panel, out, types.intp), emit
-
-    return run
-
-
-_TILE_1, _TILE_2, _TILE_3, _TILE_4, _TILE_5, _TILE_6 = map(_tile, range(1, _TILE_ROWS + 1))
+    part, chunk = divmod(task, len(chunks))
+    matrix, first, last = chunks[chunk, 0], chunks[chunk, 1], chunks[chunk, 2]
+    width = out.shape[1] // PANEL
+    sums = scratch((last - first) * PANEL)
+    for place in range(width * part // ranges, width * (part + 1) // ranges):
+        # Gating takes a panel of each half. The first waits in `out` for the second.
+        for panel in range(place, matrices.panels.shape[1], width):
+            _multiply_panel(integers, scales, first, last, matrices.panels[matrix, panel], sums)
+            for i in range(0, PANEL, LANES):
+                scale = load(matrices.scales[matrix], panel * PANEL + i)
+                bias = load(matrices.bias[matrix], panel * PANEL + i)
+                for row in range(first, last):
+                    value = (load(sums, (row - first) * PANEL + i) - full(offsets[row])) * scale + bias
+                    target = (row * width + place) * PANEL + i
+                    if ending == ADD:
+                        value = value + load(out, target)
+                    elif panel > place:
+                        value = value * silu(load(out, target))
+                    store(out, target, value)
 
 
 @inner
-def _any_tile(count: int, arguments: Any) -> None:
-    if count == 6:
-        _TILE_6(*arguments)
-    elif count == 5:
-        _TILE_5(*arguments)
-    elif count == 4:
-        _TILE_4(*arguments)
-    elif count == 3:
-        _TILE_3(*arguments)
-    elif count == 2:
-        _TILE_2(*arguments)
-    else:
-        _TILE_1(*arguments)
+def _multiply_panel(integers: Integers, scales: Floats, first: int, last: int, panel: Integers, sums: Floats) -> None:
+    for i in range(0, len(sums), LANES):
+        store(sums, i, full(0))
+    tiles = -(-(last - first) // TILE_ROWS)
+    size, longer = divmod(last - first, tiles)
+    # The tiles share the prefetching of later weights, so that memory is read at an even pace.
+    stride = -(-panel.strides[0] // tiles)
+    for block in range(len(integers)):
+        weights, row = panel[block * BLOCK_WORDS : (block + 1) * BLOCK_WORDS], first
+        for tile in range(tiles):
+            end = row + size + (tile < longer)
+            ahead = (_PREFETCH_BYTES if tiles == 1 else BLOCK_WORDS * panel.strides[0]) + tile * len(weights) * stride
+            add_tile(sums[(row - first) * PANEL :], integers[block, row:end], scales[block, row:], weights, ahead, stride)
+            row = end

@@ -17,7 +17,9 @@ Floats = NDArray[np.float32]
 FEATURES = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+# Adding it rounds a float to a whole number, and leaves that in the lowest bits.
+_ROUNDER = 1.5 * 2**23
 
 
 class _VectorType(types.Type):  # type: ignore[misc]
@@ -46,22 +48,39 @@ def address(context: Any, builder: Any, signature: Any, values: Any, pointee: An
 
 
 def broadcast(builder: Any, number: Any) -> Any:
-    first = builder.insert_element(FLOATS(None), number, ir.IntType(32)(0))
-    return builder.shuffle_vector(first, first, _INTEGERS(None))
+    first = builder.insert_element(ir.VectorType(number.type, LANES)(None), number, ir.IntType(32)(0))
+    return builder.shuffle_vector(first, first, INTEGERS(None))
+
+
+def _stored_as(dtype: Any) -> Any:
+    """numba has no float16, so an array of uint16 stands for one."""
+    number = {types.float32: ir.FloatType(), types.uint16: ir.HalfType()}.get(dtype) or ir.IntType(dtype.bitwidth)
+    return ir.VectorType(number, LANES)
 
 
 @primitive
 def load(_: Any, array: Any, place: Any) -> Any:
+    """From float32 or float16."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.load(address(context, builder, signature, values, FLOATS), align=4)
+        stored = builder.load(address(context, builder, signature, values, _stored_as(array.dtype)), align=1)
+        return builder.fpext(stored, FLOATS)
 
     return _VECTOR(array, types.intp), emit
 
 
 @primitive
 def store(_: Any, array: Any, place: Any, vector: Any) -> Any:
+    """As the array's type. Integers must be whole and within its range."""
+
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        builder.store(values[2], address(context, builder, signature, values, FLOATS), align=4)
+        kind = _stored_as(array.dtype)
+        if isinstance(kind.element, ir.IntType):
+            low_bits = builder.bitcast(builder.fadd(values[2], FLOATS([_ROUNDER] * LANES)), INTEGERS)
+            stored = builder.trunc(low_bits, kind)
+        else:
+            stored = builder.fptrunc(values[2], kind)
+        builder.store(stored, address(context, builder, signature, values, kind), align=1)
 
     return types.none(array, types.intp, vector), emit
 
@@ -93,7 +112,7 @@ def hadamard(_: Any, vector: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         lanes = values[0]
         for bit in (1 << power for power in range(LANES.bit_length() - 1)):
-            partners = builder.shuffle_vector(lanes, lanes, _INTEGERS([lane ^ bit for lane in range(LANES)]))
+            partners = builder.shuffle_vector(lanes, lanes, INTEGERS([lane ^ bit for lane in range(LANES)]))
             signs = FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
             lanes = builder.fadd(builder.fmul(lanes, signs), partners)
         return lanes
@@ -152,13 +171,12 @@ def _as_exponent(_: Any, vector: Any) -> Any:
     """Move each lane's lowest bits to where a float has its exponent."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return builder.bitcast(builder.shl(builder.bitcast(values[0], _INTEGERS), _INTEGERS([23] * LANES)), FLOATS)
+        return builder.bitcast(builder.shl(builder.bitcast(values[0], INTEGERS), INTEGERS([23] * LANES)), FLOATS)
 
     return _VECTOR(vector), emit
 
 
-# Adding it rounds a float to a whole number, and leaves that plus an exponent's bias in the lowest bits.
-_ROUNDER = 1.5 * 2**23 + 127
+_BIASED_ROUNDER = _ROUNDER + 127
 _EXP2_TERMS = tuple(
     np.polynomial.Chebyshev.interpolate(np.exp2, 6, [-0.5, 0.5]).convert(kind=np.polynomial.Polynomial).coef[::-1]
 )
@@ -167,12 +185,18 @@ _EXP2_TERMS = tuple(
 @inner
 def exp2(x: Any) -> Any:
     """For x up to 127. Below -100 it is zero, since arithmetic on subnormal numbers is slow."""
-    shifted = x + full(_ROUNDER)
-    fraction = x - (shifted - full(_ROUNDER))
+    shifted = x + full(_BIASED_ROUNDER)
+    fraction = x - (shifted - full(_BIASED_ROUNDER))
     power = full(_EXP2_TERMS[0])
     for term in _EXP2_TERMS[1:]:
         power = power * fraction + full(term)
     return if_less(x, full(-100), full(0), power * _as_exponent(shifted))
+
+
+@inner
+def nearest(x: Any) -> Any:
+    """The nearest whole number, for magnitudes under 2**22."""
+    return (x + full(_ROUNDER)) - full(_ROUNDER)
 
 
 @inner
