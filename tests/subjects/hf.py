@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import hf_hub_download
 
 from subjects.hf_vision import DELTA_NET, GEMMA_4
-from subjects.subject import Subject, load
+from subjects.subject import Subject, in_type, load
 from workloads import SMALLEST_MODEL
 
 
@@ -39,7 +39,7 @@ def save_tiny(folder, model_type, dtype=torch.bfloat16, tokenizer=None, **option
     tokens = {"vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(model_type, **{**sizes, **tokens, **options})
-    transformers.AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    in_type(transformers.AutoModelForCausalLM.from_config(config), dtype).save_pretrained(folder)
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(tokenizer / name if tokenizer else hf_hub_download(SMALLEST_MODEL, name), Path(folder) / name)
 
@@ -61,7 +61,7 @@ MAMBA_2 = {"mamba_n_heads": 8, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_n_
 LONGROPE = {"original_max_position_embeddings": 160, "max_position_embeddings": 4096, "partial_rotary_factor": 0.75}
 LONGROPE["rope_parameters"] = {"rope_type": "longrope", "short_factor": [1.0] * 6, "long_factor": [1.0, 2, 3, 4, 5, 6]}
 SUBJECTS = {
-    "smollm2": partial(with_transformers, SMALLEST_MODEL),
+    "smollm2-float32": partial(with_transformers, SMALLEST_MODEL, dtype="float32"),
     "qwen2-biases": partial(tiny, "qwen2", **GQA),
     "qwen3-float32": partial(tiny, "qwen3", dtype=torch.float32, head_dim=32, **GQA),
     "qwen3-fused": partial(tiny, "qwen3", head_dim=32, **GQA),

@@ -6,6 +6,7 @@ import torch
 import transformers
 
 from inferq_worker.engines.hf.processor import for_pictures
+from subjects.subject import in_type
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
@@ -115,7 +116,7 @@ def save_family(folder, family):
     for name, weight in model.named_parameters():
         if "mm_input_projection" in name:
             torch.nn.init.normal_(weight)
-    model.to(torch.bfloat16).save_pretrained(folder)
+    in_type(model, torch.bfloat16).save_pretrained(folder)
     # The processor cannot save its stand-ins for video and sound.
     made.tokenizer.save_pretrained(folder)
     made.image_processor.save_pretrained(folder)

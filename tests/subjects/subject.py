@@ -29,7 +29,24 @@ class Subject:
         assert errors.max() < self.tolerance
 
     def assert_greedy(self, prompt, answer):
-        assert answer == self.reference_greedy(prompt, len(answer))
+        """It may part from the library's answer only at a tie, to within the rounding that `tolerance` allows."""
+        expected = self.reference_greedy(prompt, len(answer))
+        if answer != expected:
+            place = next(n for n, token in enumerate(answer) if token != expected[n])
+            row = self.reference_logits(prompt + answer[:place])
+            assert row.max() - row[answer[place]] <= 2 * self.tolerance * np.sqrt(np.mean(row**2))
+
+
+def held_exactly(weight):
+    """On a grid that packing keeps as it is, so that a fault shows against float32's own noise."""
+    step = 2.0 ** (weight.abs().max().clamp(min=1e-6).log2().ceil().item() - 10)
+    return (weight.float() / step).round() * step if weight.ndim > 1 else weight
+
+
+def in_type(model, dtype):
+    for weight in model.parameters():
+        weight.data = held_exactly(weight.data)
+    return model.to(dtype)
 
 
 def load(source, **options):

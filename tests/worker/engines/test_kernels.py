@@ -3,7 +3,7 @@
 import os
 import subprocess
 import sys
-from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,25 +11,22 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from inferq_shared.errors import InferqError
 from inferq_worker.engines import kernels
 from inferq_worker.engines.base import Feed
 from inferq_worker.engines.common.cells import Cells
 from inferq_worker.engines.common.spans import Mask, Span
 from inferq_worker.engines.hf.blocks import Blocks, Scoring
-from inferq_worker.engines.hf.fused import FusedLayer
-from inferq_worker.engines.hf.int8 import Int8Linear
+from inferq_worker.engines.hf.fused import FusedLayers
+from inferq_worker.engines.hf.step import cache_array
 from inferq_worker.engines.kernels import recurrence
 from inferq_worker.engines.kernels.attention import attend
+from inferq_worker.engines.kernels.microkernel import HAS_INTEGER_PRODUCTS
 from inferq_worker.engines.kernels.plan import plan_attention
-from inferq_worker.engines.kernels.products import PANEL, multiply
 from inferq_worker.engines.kernels.vectors import LANES
 from subjects.every import SUBJECTS
 from subjects.hf import EXPERTS, GQA, save_tiny
 from subjects.subject import load
-from workloads import SMALLEST_MODEL
 
-needs_vnni = pytest.mark.skipif(not torch.cpu._is_vnni_supported(), reason="needs AVX-512 VNNI")
 NO_SINKS = np.empty(0, np.float32)
 # Each sequence: an earlier one, how much of it to share, then old and new tokens of its own.
 FAMILIES = st.lists(
@@ -53,6 +50,10 @@ def spans_of(family):
     return spans, row
 
 
+def by_head(memory):
+    return cache_array(memory).copy()
+
+
 def plain_attention(query, memory, spans, mask, scoring):
     size, outputs = query.shape[2], []
     for span in spans:
@@ -70,7 +71,7 @@ def plain_attention(query, memory, spans, mask, scoring):
     return torch.cat(outputs).float()
 
 
-@settings(max_examples=60)
+@settings(max_examples=100)
 @given(
     FAMILIES,
     st.sampled_from([(1, 1), (9, 3), (14, 2), (20, 1)]),
@@ -78,45 +79,35 @@ def plain_attention(query, memory, spans, mask, scoring):
     st.builds(Mask, st.sampled_from([None, None, 5, 200]), st.booleans()),
     st.sampled_from([0.0, 0.0, 2.0, 50.0]),
     st.booleans(),
+    st.sampled_from([torch.float32, torch.float16]),
 )
-def test_both_kinds_of_attention_equal_the_formula_and_read_no_other_cell(family, heads, sizes, mask, cap, sinks):
+def test_attention_equals_the_formula_and_reads_no_other_cell(family, heads, sizes, mask, cap, sinks, dtype):
     torch.manual_seed(0)
     spans, rows = spans_of(family)
-    query, memory = torch.randn(rows, heads[0], sizes[0]), torch.full((2500, heads[1], sum(sizes)), torch.nan)
+    query, memory = (
+        torch.randn(rows, heads[0], sizes[0]),
+        torch.full((2500, heads[1], sum(sizes)), torch.nan, dtype=dtype),
+    )
+    in_integers = dtype == torch.float16 and HAS_INTEGER_PRODUCTS
     memory[: max(span.cells.max() for span in spans) + 1].normal_()
     scoring = Scoring(1.0, cap, 5 * torch.randn(heads[0]) if sinks else None)
     expected = plain_attention(query, memory, spans, mask, scoring)
-    compiled = attend(
-        query.numpy(),
-        memory.numpy(),
-        1.0,
-        cap,
-        scoring.sinks.numpy() if sinks else NO_SINKS,
-        plan_attention(spans, heads[0] // heads[1], mask),
-    )
-    torch.testing.assert_close(torch.from_numpy(compiled), expected, atol=1e-4, rtol=0)
+    sinks = scoring.sinks.numpy() if sinks else NO_SINKS
+    plan = plan_attention(spans, heads[0] // heads[1], mask, in_integers)
+    compiled = attend(query.numpy(), by_head(memory), 1.0, cap, sinks, plan)
+    torch.testing.assert_close(torch.from_numpy(compiled), expected, atol=0.01 if in_integers else 1e-4, rtol=0)
     torch.testing.assert_close(
         Blocks(spans, query, heads[1], mask).attend(query, memory, scoring), expected, atol=1e-4, rtol=0
     )
 
 
-def test_a_sequence_that_is_not_finite_spoils_only_itself():
+@pytest.mark.parametrize("in_integers", [False, True])
+def test_a_sequence_that_is_not_finite_spoils_only_itself(in_integers):
     spans, rows = spans_of([(0, 0, 40, 1), (0, 30, 5, 1), (0, 30, 5, 3), (0, 30, 5, 3)])
     query, memory = torch.randn(rows, 4, 16), torch.randn(100, 2, 32)
     memory[[spans[1].cells[31], spans[2].cells[31]], :, 0] = torch.nan
-    output = attend(query.numpy(), memory.numpy(), 1.0, 0.0, NO_SINKS, plan_attention(spans, 2, Mask()))
+    output = attend(query.numpy(), by_head(memory), 1.0, 0.0, NO_SINKS, plan_attention(spans, 2, Mask(), in_integers))
     assert np.isfinite(output).all(axis=(1, 2)).tolist() == [True, False, False, False, False, True, True, True]
-
-
-@given(st.lists(st.integers(0, 20), min_size=1, max_size=4), st.sampled_from([1, 7, 130]), st.integers(1, 3))
-def test_grouped_products_equal_the_formula(counts, inputs, panels):
-    torch.manual_seed(0)
-    rows, matrices = torch.randn(9, inputs), torch.randn(len(counts), panels, inputs, PANEL).half()
-    sources, bounds = torch.randint(9, (sum(counts),)), np.cumsum([0, *counts])
-    groups = zip(matrices.float(), pairwise(bounds), strict=True)
-    expected = torch.cat([torch.einsum("ri,pio->rpo", rows[sources[a:b]], m).flatten(1) for m, (a, b) in groups])
-    actual = multiply(rows.numpy(), sources.numpy(), bounds, matrices.view(torch.int16).numpy())
-    torch.testing.assert_close(torch.from_numpy(actual), expected, atol=1e-4, rtol=0)
 
 
 @given(st.lists(st.sampled_from([1, 2, 9]), min_size=1, max_size=3), st.booleans(), st.integers(1, 4))
@@ -148,7 +139,8 @@ def test_recurrences_equal_the_formulas_and_touch_no_other_state(lengths, flag, 
 def test_the_formulas_hold_in_narrower_registers(lanes):
     narrow = {"NUMBA_CPU_NAME": "haswell", "NUMBA_CPU_FEATURES": "+f16c,+fma" + ",+avx,+avx2" * (lanes == 8)}
     check = f"from inferq_worker.engines.kernels.vectors import LANES; assert LANES == {lanes}"
-    arguments = [__file__, "-q", "-k", "formula and not narrower or outliers"]
+    products = [str(Path(__file__).with_name("test_products.py"))] * (lanes == 8)
+    arguments = [__file__, *products, "-q", "-k", "formula and not narrower"]
     run = f"import pytest; raise SystemExit(pytest.main({arguments}))"
     done = subprocess.run([sys.executable, "-c", f"{check}; {run}"], env=os.environ | narrow, capture_output=True)
     assert done.returncode == 0, done.stdout.decode() + done.stderr.decode()
@@ -157,7 +149,7 @@ def test_the_formulas_hold_in_narrower_registers(lanes):
 @pytest.mark.parametrize("name", ["qwen3-next", "granite4-mamba2", "gpt-oss-sinks", "lfm2-hybrid"])
 def test_a_model_still_batches_when_no_kernel_compiles(monkeypatch, caplog, name):
     monkeypatch.setitem(sys.modules, "inferq_worker.engines.kernels.attention", None)
-    monkeypatch.setitem(sys.modules, "inferq_worker.engines.kernels.products", None)
+    monkeypatch.setitem(sys.modules, "inferq_worker.engines.kernels.packing", None)
     monkeypatch.setattr(kernels, "usable", kernels.cache(kernels.usable.__wrapped__))
     subject, tokens = SUBJECTS[name](), list(range(100, 160))
     assert (subject.engine.path, "kernels are not used" in caplog.text) == ("batched, with portable attention", True)
@@ -174,58 +166,17 @@ def test_the_engine_is_imported_without_the_compiler():
 @pytest.mark.parametrize(
     ("model_type", "options", "fused"),
     [
-        ("qwen2", {}, True),
-        ("qwen3", {}, True),
-        ("granite", {"residual_multiplier": 0.9}, False),
-        ("llama", {"hidden_act": "gelu"}, True),
-        ("qwen3_moe", EXPERTS, True),
-        ("smollm3", {"no_rope_layers": [1, 0]}, False),
+        ("qwen2", {}, [2]),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}, [1, 1]),
+        ("qwen2", {"hidden_size": 72}, []),
+        ("qwen3", {}, [2]),
+        ("granite", {"residual_multiplier": 0.9}, []),
+        ("llama", {"hidden_act": "gelu"}, [1, 1]),
+        ("qwen3_moe", EXPERTS, [1, 1]),
+        ("smollm3", {"no_rope_layers": [1, 0]}, []),
     ],
 )
 def test_layers_are_fused_only_where_that_keeps_the_logits(tmp_path, model_type, options, fused):
     save_tiny(tmp_path, model_type, head_dim=32, **GQA, **options)
     layers = load(tmp_path, device="cpu").engine._model.model.layers
-    assert [isinstance(layer, FusedLayer) for layer in layers] == [fused, fused]
-
-
-@pytest.mark.parametrize("width", [48, 576, 1024])
-def test_an_int8_product_is_close_despite_outliers_and_each_row_is_on_its_own(width):
-    torch.manual_seed(0)
-    weight, bias, rows = torch.randn(40, width), torch.randn(40), torch.randn(20, width)
-    rows[:, 3] *= 100
-    rows[0, 7], rows[1], rows[2, 0] = 1e4, 0, torch.nan
-    linear = Int8Linear(weight, bias, rows[3:].norm(dim=0))
-    actual, expected = linear(rows), rows @ weight.T + bias
-    close = (actual - expected).norm(dim=1) <= 0.03 * expected.norm(dim=1)
-    assert close.tolist() == [row != 2 for row in range(20)]
-    assert actual[2].isnan().all()
-    assert linear(rows[5:6]).equal(actual[5:6])
-
-
-@needs_vnni
-def test_int8_stays_close_to_the_real_model():
-    text = "A library lends books to its members, who may keep each one for three weeks before a small fine is due. "
-    text += "Anyone who lives in the town can join for free, and children need only a parent's signature for a card. "
-    text += "Books can be renewed twice, at the desk or by telephone, unless another reader has asked for them. "
-    log_odds = []
-    for int8 in (False, True):
-        model = load(SMALLEST_MODEL, device="cpu", int8=int8)
-        tokens = model.vocabulary.encode(text + "Write a notice that explains this to a child.", controls=False)
-        log_odds.append(torch.from_numpy(model.engine.feed([Feed(0, 0, tokens, len(tokens))])).log_softmax(1))
-    exact, rounded = log_odds
-    assert 1e-5 < (exact.exp() * (exact - rounded)).sum(1).mean() < 5e-3
-
-
-@pytest.mark.parametrize(
-    ("vnni", "options", "cause"),
-    [
-        (True, {}, "int8 needs a model whose jobs can be batched"),
-        (True, {"dtype": "bfloat16"}, "int8 needs a CPU, and dtype left unset"),
-        (False, {}, "int8 needs a processor with AVX-512 VNNI"),
-    ],
-)
-def test_int8_is_refused_where_it_cannot_be_honoured(tmp_path, monkeypatch, vnni, options, cause):
-    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: vnni)
-    save_tiny(tmp_path, "bloom")
-    with pytest.raises(InferqError, match=cause):
-        load(tmp_path, device="cpu", int8=True, **options)
+    assert [len(layer.stock) for layer in layers if isinstance(layer, FusedLayers)] == fused

@@ -10,8 +10,8 @@ from safetensors.torch import load_file, save_file
 
 from inferq_shared.errors import InferqError
 from inferq_worker.engines.base import Feed
-from inferq_worker.engines.common.linear import HalfWeightLinear, can_pack
 from inferq_worker.engines.hf.packed import PackedEngine
+from inferq_worker.engines.packed.linear import PackedLinear, can_pack
 from subjects import checkpoints
 from subjects.checkpoints import TOKENS, distance, edit_json, logits_of, quantize, read, save_model, with_transformers
 from subjects.subject import load
@@ -96,7 +96,7 @@ def test_a_quantised_model_takes_the_fast_path(tmp_path):
     assert isinstance(engine, PackedEngine)
     actual = torch.from_numpy(engine.feed([Feed(0, 0, TOKENS[0].tolist(), 1)])[0])
     assert (actual - expected).norm() / expected.norm() < 2e-3
-    assert isinstance(read(tmp_path).model.layers[0].mlp.down_proj, HalfWeightLinear) == can_pack(torch.ones(1).half())
+    assert isinstance(read(tmp_path).model.layers[0].mlp.down_proj, PackedLinear) == can_pack(torch.ones(1).half())
 
 
 ROTATION = {"config_groups": {"u": {"apply": [{"location": "input"}]}}}

@@ -101,7 +101,7 @@ class Traffic(TorchDispatchMode):
     def __init__(self, memory):
         super().__init__()
         self.bytes = Counter()
-        self._layers = {id(layer) for layer in memory.layers.values()}
+        self._layers = {id(layers) for layers in memory.layers.values()}
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -113,7 +113,8 @@ class Traffic(TorchDispatchMode):
             self.bytes["to the host"] += args[0].nbytes
             return torch.zeros(args[0].shape, dtype=args[0].dtype)
         result = function(*args, **kwargs)
-        if function is not torch.ops.aten.index_copy_.default and self._layers & set(map(id, args)):
+        reads = self._layers & {id(arg if getattr(arg, "_base", None) is None else arg._base) for arg in args}
+        if reads and function is not torch.ops.aten.index_copy_.default and not function.is_view:
             self.bytes["of the KV cache"] += result.nbytes
         return result
 

@@ -62,34 +62,36 @@ def build_engine(
         plain = PlainEngine(model, vision, *sizes(*trial(takes_chunks=False).measure(4)), takes_chunks)
         plain.path = f"takes turns, because {reason}"
         return plain, vision
-    slots, capacity, context_tokens = sizes(probed.bytes_per_token, probed.bytes_per_slot)
-    memory = _memory(model, capacity, slots)
+    # The trial's keys and values were float32.
+    rounds = is_packed(model) and not kernels.exact.get()
+    slots, capacity, context_tokens = sizes(probed.bytes_per_token // (2 if rounds else 1), probed.bytes_per_slot)
+    memory = Memory(capacity, slots, rounds)
     engine = PackedEngine(model, vision, calls, memory, context_tokens, rewinds=not survey.states)
     engine.path = f"batched, with {'compiled kernels' if _compiles(model) else 'portable attention'}"
     if torch_devices.is_gpu(model.device):
         speed_up(engine, model, calls)
     elif _compiles(model) and is_packed(model):
-        _speed_up_on_cpu(engine, model, calls, vocabulary if settings.int8 else None)
+        _speed_up_on_cpu(engine, model, calls, checkpoint, vocabulary if settings.int8 else None)
     elif settings.int8:
         raise InferqError("int8 needs the compiled kernels, and the log says why they are not used.")
     return engine, vision
 
 
-def _speed_up_on_cpu(engine: PackedEngine, model: Any, calls: list[AttentionCall], for_int8: Vocabulary | None) -> None:
+def _speed_up_on_cpu(
+    engine: PackedEngine, model: Any, calls: list[AttentionCall], checkpoint: Checkpoint, for_int8: Vocabulary | None
+) -> None:
     from inferq_worker.engines.hf.fused import can_fuse, fuse_layers
     from inferq_worker.engines.hf.int8 import quantize_linears
+    from inferq_worker.engines.kernels.logits import shortlists
 
-    # The noise of 8 bits would hide a difference of design.
+    # Only 16-bit weights can be compared exactly.
     fusable = can_fuse(model, calls, engine.context_tokens)
     if for_int8:
-        quantize_linears(model, engine, for_int8)
+        quantize_linears(model, engine, for_int8, checkpoint.packed_files)
         engine.memory.layers.clear()
     if fusable:
         fuse_layers(model, calls)
-
-
-def _memory(model: Any, capacity: int, slots: int) -> Memory:
-    return Memory(capacity, slots, torch.float16 if is_packed(model) else None)
+    engine.shortlist = lambda feeds, temperatures: shortlists(engine.feed(feeds), temperatures)
 
 
 def _read(checkpoint: Checkpoint, processor: Any) -> tuple[Any, HfVision | None, Survey]:
@@ -116,11 +118,11 @@ def _pack(model: Any, vision: HfVision | None, survey: Survey, wanted: int) -> t
     calls = survey.attention_calls(wanted)
     set_text_attention(model, attention.IMPLEMENTATION)
     if vision and _compiles(model) and model.config.vision_config._attn_implementation == "sdpa":
-        model.set_attn_implementation({"vision_config": tower.IMPLEMENTATION})
+        model.set_attn_implementation({"vision_config": tower.ROUNDED if is_packed(model) else tower.EXACT})
     rotate_by_sequence(model)
 
     def trial() -> Memory:
-        memory = _memory(model, sum(map(len, survey.prompts)), 2)
+        memory = Memory(sum(map(len, survey.prompts)), 2)
         agrees = survey.agrees_with(PackedEngine(model, vision, calls, memory, memory.capacity, not survey.states))
         # A state that is left out may change the logits of so short a prompt too little to show.
         if not agrees or len(memory.states) != survey.states:

@@ -27,12 +27,16 @@ from inferq_worker.engines.hf.experts import find_experts, quantize_experts
 from inferq_worker.engines.hf.failures import reading
 from inferq_worker.engines.hf.precision import widen_arithmetic
 from inferq_worker.engines.hf.quantization import quantization_of
+from inferq_worker.engines.packed.files import PackedFiles
 from inferq_worker.engines.weights import find_weights
 from inferq_worker.engines.weights.files import identify
 from inferq_worker.engines.weights.integrity import read_json
 from inferq_worker.engines.weights.layout import CONFIG, weight_files
 
 log = logging.getLogger(__name__)
+
+# A smaller checkpoint is packed again at each start.
+_LEAST_KEPT_BYTES = 100 * 2**20
 
 
 class Checkpoint:
@@ -60,6 +64,8 @@ class Checkpoint:
         # As the file has it: transformers' class refuses some values, and fills in others.
         path = self.folder / "generation_config.json"
         self.generation_config = read_json(path) if path.exists() else {}
+        is_large = sum(file.stat().st_size for file in weight_files(self.folder)) > _LEAST_KEPT_BYTES
+        self.packed_files = PackedFiles(self.weights_id if is_large else None)
 
     @property
     def packs(self) -> bool:
@@ -86,7 +92,7 @@ class Checkpoint:
             model = merge_adapter(model, self._adapter, prefer_float16=pack)
         model.requires_grad_(False).eval()
         if pack:
-            widen_arithmetic(model, every=self._settings.int8)
+            widen_arithmetic(model, self.packed_files, every=self._settings.int8)
         return model if self._runs_quantized else model.to(self.device)
 
     @property

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from inferq_worker.engines.common.spans import Span
 from inferq_worker.engines.hf.precision import tolerance
 from inferq_worker.engines.hf.step import AttentionCall, Memory, Step, cache_array, running
-from inferq_worker.engines.kernels import decoder
+from inferq_worker.engines.kernels import decoder, exact, exactly
 from inferq_worker.engines.kernels.attention import fits
 from inferq_worker.engines.kernels.microkernel import PANEL
 
@@ -73,7 +73,9 @@ class FusedLayers(nn.Module):
         memory = cache_array(step.keys_and_values(self._key_heads, 2 * self._size, hidden, count))
         kept = step.wanted.numpy() if self._last else np.arange(hidden.shape[1])
         places = memory, step.new_cells.numpy(), step.take_plan(self._group, count), kept
-        rows = decoder.run_layers(hidden[0].numpy().copy(), self._layers, self._with_mlp, (cos[0], sin[0]), *places)
+        rows = decoder.run_layers(
+            hidden[0].numpy().copy(), self._layers, self._with_mlp, 1 + exact.get(), (cos[0], sin[0]), *places
+        )
         output = torch.from_numpy(rows)[None]
         if not self._with_mlp:
             (layer,) = self.stock
@@ -121,10 +123,11 @@ def can_fuse(model: Any, calls: list[AttentionCall], context_tokens: int) -> boo
     return bool((actual - expected).norm() < tolerance(model) * expected.norm())
 
 
+@exactly()
 @torch.inference_mode()
 def _logits(model: Any, calls: list[AttentionCall], context_tokens: int) -> Tensor:
     every = torch.arange(_CHECKED_TOKENS)
-    memory = Memory(_CHECKED_TOKENS, 1, torch.float16)
+    memory = Memory(_CHECKED_TOKENS, 1)
     step = Step(memory, calls, [Span(every.numpy(), 0, _CHECKED_TOKENS)], [0], every)
     step.long = [True]
     with step.run():

@@ -52,7 +52,7 @@ class PackedEngine:
         self.context_tokens = context_tokens
         self.short_context_tokens = short_context_tokens(model)
         self.graphs: Graphs | None = None
-        self.shortlist: Callable[[Sequence[Feed], Sequence[float]], list[Shortlist]] | None = None
+        self.shortlist: Callable[[Sequence[Feed], Sequence[float]], Sequence[Shortlist | Logits]] | None = None
 
     @property
     def free_tokens(self) -> int:

@@ -4,19 +4,17 @@ from typing import Any
 
 from torch import nn
 
-from inferq_worker.engines.common.linear import HalfEmbedding, PackedLinear, pack_linears
 from inferq_worker.engines.hf.experts import pack_experts
+from inferq_worker.engines.packed.files import PackedFiles
+from inferq_worker.engines.packed.linear import HalfEmbedding, PackedLinear, pack_linears
 
-# How far two ways to compute the same logits may differ, as a share of their length.
-_EXACT_TOLERANCE, _PACKED_TOLERANCE, _HALF_TOLERANCE = 1e-4, 5e-3, 0.1
 
-
-def widen_arithmetic(model: Any, *, every: bool) -> None:
+def widen_arithmetic(model: Any, files: PackedFiles, *, every: bool) -> None:
     """With `every`, float32 matrices are packed too."""
     embedding = model.get_input_embeddings()
     tied = getattr(model.get_output_embeddings(), "weight", None) is embedding.weight
-    pack_experts(model)
-    pack_linears(model, every)
+    pack_experts(model, files)
+    pack_linears(model, files, every)
     if type(embedding) is nn.Embedding and embedding.weight.element_size() == 2:
         head = model.get_output_embeddings()
         model.set_input_embeddings(
@@ -30,6 +28,5 @@ def is_packed(model: Any) -> bool:
 
 
 def tolerance(model: Any) -> float:
-    if model.dtype.itemsize == 2:
-        return _HALF_TOLERANCE
-    return _PACKED_TOLERANCE if is_packed(model) else _EXACT_TOLERANCE
+    """How far two ways to compute the same logits may differ, as a share of their length."""
+    return 0.1 if model.dtype.itemsize == 2 else 1e-4

@@ -3,7 +3,6 @@
 A stock model needs no cache and no padding: its attention and its stateful layers find the running step here.
 """
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +15,6 @@ from torch import Tensor
 
 from inferq_worker.engines import kernels
 from inferq_worker.engines.common import torch_devices
-from inferq_worker.engines.common.arrays import aligned
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.common.spans import Mask, Span, new_cells
 from inferq_worker.engines.gpu.plan import PagedPlan, plan_paged
@@ -42,9 +40,9 @@ class AttentionCall(NamedTuple):
 class Memory:
     """It takes its shapes from the first pass. Pages that are never written are never taken from the system."""
 
-    def __init__(self, capacity: int, slots: int, dtype: torch.dtype | None = None) -> None:
-        """`dtype` is that of keys and values, if it is not the model's."""
-        self.capacity, self.slots, self._dtype = capacity, slots, dtype
+    def __init__(self, capacity: int, slots: int, rounds: bool = False) -> None:
+        """With `rounds`, keys and values are float16, and the CPU's attention multiplies in 16-bit integers."""
+        self.capacity, self.slots, self.rounds = capacity, slots, rounds
         # Whether every attention call so far has run on the GPU's kernel.
         self.all_paged = True
         # By the attention call that writes the first of them: [layers, cells, key heads, a key and then a value].
@@ -61,10 +59,11 @@ class Memory:
         return sum(state[0].nbytes for state in self.states)
 
     def new_layers(self, count: int, key_heads: int, width: int, like: Tensor) -> Tensor:
-        shape, dtype = (count, self.capacity, key_heads, width), self._dtype or like.dtype
+        dtype = torch.float16 if self.rounds else like.dtype
         if not like.is_cpu:
-            return like.new_empty(shape, dtype=dtype)
-        return torch.from_numpy(aligned((math.prod(shape) * dtype.itemsize,), np.uint8)).view(dtype).view(shape)
+            return like.new_empty(count, self.capacity, key_heads, width, dtype=dtype)
+        # The CPU's kernels read one head at a time.
+        return like.new_empty(count, key_heads, self.capacity, width, dtype=dtype).transpose(1, 2)
 
 
 class Step:
@@ -146,7 +145,7 @@ class Step:
         from inferq_worker.engines.kernels.plan import plan_attention
 
         if (key := (group, self._effective(self._calls[self._call].mask))) not in self._plans:
-            self._plans[key] = plan_attention(self.spans, *key)
+            self._plans[key] = plan_attention(self.spans, *key, self._memory.rounds)
         self._call += calls
         return self._plans[key]
 
@@ -156,7 +155,7 @@ class Step:
 
 def cache_array(memory: Tensor) -> Any:
     """Keys and values as the CPU's kernels take them."""
-    return (memory.view(torch.uint16) if memory.dtype == torch.float16 else memory).numpy()
+    return (memory.view(torch.uint16) if memory.dtype == torch.float16 else memory).transpose(-3, -2).numpy()
 
 
 def runs_compiled(query: Tensor, width: int) -> bool:

@@ -19,6 +19,7 @@ from inferq_worker.engines.common.spans import Mask, Span, visible
 from inferq_worker.engines.hf.precision import tolerance
 from inferq_worker.engines.hf.step import AttentionCall, Unsupported
 from inferq_worker.engines.hf.vision import HfVision, tile_ranges
+from inferq_worker.engines.kernels import exactly
 from inferq_worker.text.picture import Picture, Tile, flatten
 
 _IMPLEMENTATION = "inferq_survey"
@@ -32,6 +33,7 @@ _recorded: ContextVar[_Calls] = ContextVar("attention calls")
 
 
 class Survey:
+    @exactly()
     @torch.inference_mode()
     def __init__(self, model: Any, vision: HfVision | None) -> None:
         self._model = model
@@ -89,6 +91,7 @@ class Survey:
     def caches_only_keys_and_values(self) -> bool:
         return type(self._cache) is DynamicCache and not self.states
 
+    @exactly()
     def agrees_with(self, engine: Engine, pictures: bool = True) -> bool:
         """Whether the two prompts give the same logits side by side and in chunks."""
         chosen = [0, 1 if pictures else 0]

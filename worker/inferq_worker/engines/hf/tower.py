@@ -1,6 +1,6 @@
 """A vision tower's attention, in which every patch sees every other, through the CPU kernel."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,19 +12,26 @@ from transformers.masking_utils import sdpa_mask
 
 from inferq_worker.engines.common.spans import Part
 from inferq_worker.engines.hf.step import runs_compiled
+from inferq_worker.engines.kernels import exact
 
-IMPLEMENTATION = "inferq_tower"
+EXACT, ROUNDED = "inferq_tower", "inferq_tower_rounded"
 
 
 @lru_cache(maxsize=4)
-def _plan(patches: int, group: int) -> Any:
+def _plan(patches: int, group: int, in_integers: bool) -> Any:
     from inferq_worker.engines.kernels.plan import plan_parts
 
-    return plan_parts([Part.unmasked(np.arange(patches), np.arange(patches))], group)
+    return plan_parts([Part.unmasked(np.arange(patches), np.arange(patches))], group, in_integers)
 
 
 def _attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
+    in_integers: bool,
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
 ) -> tuple[Tensor, None]:
     causal = options.get("is_causal", getattr(module, "is_causal", True))
     others = {name for name, option in options.items() if option is not None} - {"is_causal", "scaling", "dropout"}
@@ -36,13 +43,14 @@ def _attention(
 
     no_sinks = np.empty(0, np.float32)
     scale = float(options.get("scaling") or size**-0.5)
-    plan = _plan(query.shape[2], query.shape[1] // key.shape[1])
+    plan = _plan(query.shape[2], query.shape[1] // key.shape[1], in_integers and not exact.get())
     outputs = [
         attend(q.contiguous().numpy(), torch.cat([k, v], dim=2).numpy(), scale, 0.0, no_sinks, plan)
-        for q, k, v in zip(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2), strict=True)
+        for q, k, v in zip(query.transpose(1, 2), key, value, strict=True)
     ]
     return torch.from_numpy(np.stack(outputs)), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attention)
-AttentionMaskInterface.register(IMPLEMENTATION, sdpa_mask)
+for _name in (EXACT, ROUNDED):
+    AttentionInterface.register(_name, partial(_attention, _name == ROUNDED))
+    AttentionMaskInterface.register(_name, sdpa_mask)

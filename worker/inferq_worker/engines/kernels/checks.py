@@ -10,20 +10,23 @@ def check_attention() -> None:
     from inferq_worker.engines.kernels.plan import plan_attention
 
     random = np.random.default_rng(0)
-    queries, memory = (random.standard_normal(shape, np.float32) for shape in ((4, 1, 16), (4, 1, 32)))
-    plan = plan_attention([Span(np.arange(3), 0, 3), Span(np.arange(3, 4), 3, 1)], 1, Mask())
-    weights = np.tril(np.exp(queries[:, 0] @ memory[:, 0, :16].T))
-    weights[3, :3] = 0
-    expected = weights / weights.sum(axis=1, keepdims=True) @ memory[:, 0, 16:]
+    queries, memory = (random.standard_normal(shape, np.float32) for shape in ((12, 1, 16), (1, 12, 32)))
+    plan = plan_attention([Span(np.arange(11), 0, 11), Span(np.arange(11, 12), 11, 1)], 1, Mask(), False)
+    weights = np.tril(np.exp(queries[:, 0] @ memory[0, :, :16].T))
+    weights[11, :11] = 0
+    expected = weights / weights.sum(axis=1, keepdims=True) @ memory[0, :, 16:]
     np.testing.assert_allclose(
         attend(queries, memory, 1.0, 0.0, np.empty(0, np.float32), plan)[:, 0], expected, atol=1e-4
     )
 
 
 def check_products() -> None:
-    from inferq_worker.engines.kernels.packing import PackedWeights
+    from inferq_worker.engines.kernels.microkernel import HAS_INTEGER_PRODUCTS
+    from inferq_worker.engines.kernels.packing import pack
 
+    if not HAS_INTEGER_PRODUCTS:
+        raise NotImplementedError("the processor lacks AVX2")
     random = np.random.default_rng(0)
     rows, matrix = (random.standard_normal(shape, np.float32) for shape in ((13, 150), (40, 150)))
-    actual = PackedWeights([torch.from_numpy(matrix)]).multiply(torch.from_numpy(rows))
+    actual = pack([torch.from_numpy(matrix)]).multiply(torch.from_numpy(rows))
     np.testing.assert_allclose(actual, rows @ matrix.T, atol=0.02)

@@ -6,11 +6,12 @@ import numpy as np
 from numba import typed
 
 from inferq_worker.engines.common.cells import Indices
-from inferq_worker.engines.kernels.attention import AttentionPlan, Cache, attend
+from inferq_worker.engines.kernels.attention import attend
 from inferq_worker.engines.kernels.compiler import kernel, parallel
+from inferq_worker.engines.kernels.plan import AttentionPlan
 from inferq_worker.engines.kernels.products import ADD, GATE, STORE, Matrices, multiply
 from inferq_worker.engines.kernels.rows import inverse_rms, rows_of, tasks_for
-from inferq_worker.engines.kernels.vectors import LANES, Floats, load, store
+from inferq_worker.engines.kernels.vectors import LANES, Cache, Floats, load, store
 
 
 class Layer(NamedTuple):
@@ -29,7 +30,7 @@ class Layer(NamedTuple):
 
 @kernel
 def list_of(layer: Layer) -> Any:
-    """A list is passed to a kernel as one pointer. Its methods would be compiled at every start if Python called them."""
+    """A kernel takes a list as one pointer. Called from Python, its methods would compile at every start."""
     layers = typed.List()
     layers.append(layer)
     return layers
@@ -45,13 +46,14 @@ def run_layers(
     hidden: Floats,
     layers: Any,
     with_mlp: bool,
+    terms: int,
     angles: tuple[Floats, Floats],
     memory: Cache,
     cells: Indices,
     plan: AttentionPlan,
     kept: Indices,
 ) -> Floats:
-    """Overwrites `hidden`. Of the last layer, only the `kept` rows need more than their keys and values. It returns them.
+    """Overwrites `hidden`, and returns the `kept` rows. The others need only the last layer's keys and values.
 
     `memory` has each layer's cache, and `cells` are the rows' own places in it.
     """
@@ -59,19 +61,21 @@ def run_layers(
     bounds, size = np.array([0, len(rows)]), angles[0].shape[1]
     for index, layer in enumerate(layers):
         heads = np.empty((len(rows), layer.heads.scales.shape[1]), np.float32)
-        multiply(hidden, rows, bounds, layer.heads, layer.norms[0], layer.epsilon, np.intp(STORE), heads)
+        multiply(hidden, rows, bounds, layer.heads, layer.norms[0], layer.epsilon, terms, np.intp(STORE), heads)
         by_head = heads.reshape(len(rows), -1, size)
-        queries = np.empty((len(rows), by_head.shape[1] - 2 * memory.shape[2], size), np.float32)
+        queries = np.empty((len(rows), by_head.shape[1] - 2 * memory.shape[1], size), np.float32)
         arguments = by_head, *angles, layer.head_norms, layer.epsilon, memory[index], cells, queries
         _rotate_and_cache(tasks_for(len(rows)), arguments)
         attended = attend(queries, memory[index], layer.scale, 0.0, none, plan).reshape(len(rows), -1)
         if index == len(layers) - 1:
             hidden, rows, bounds = hidden[kept], kept, np.array([0, len(kept)])
-        multiply(attended, rows, bounds, layer.output, none, 0.0, np.intp(ADD), hidden)
+        multiply(attended, rows, bounds, layer.output, none, 0.0, terms, np.intp(ADD), hidden)
         if with_mlp:
             every, gated = np.arange(len(rows)), np.empty((len(rows), len(layer.down.factors)), np.float32)
-            multiply(hidden, every, bounds, layer.gate_and_up, layer.norms[1], layer.epsilon, np.intp(GATE), gated)
-            multiply(gated, every, bounds, layer.down, none, 0.0, np.intp(ADD), hidden)
+            multiply(
+                hidden, every, bounds, layer.gate_and_up, layer.norms[1], layer.epsilon, terms, np.intp(GATE), gated
+            )
+            multiply(gated, every, bounds, layer.down, none, 0.0, terms, np.intp(ADD), hidden)
     return hidden
 
 
@@ -88,7 +92,7 @@ def _rotate_and_cache(
     queries: Floats,
 ) -> None:
     """Takes [rows, query then key then value heads, size]. Rotates queries and keys, and caches keys and values."""
-    query_heads, key_heads, size = queries.shape[1], memory.shape[1], heads.shape[2]
+    query_heads, key_heads, size = queries.shape[1], len(memory), heads.shape[2]
     half = size // 2
     for row in rows_of(task, len(heads)):
         for head in range(query_heads + key_heads):
@@ -104,7 +108,7 @@ def _rotate_and_cache(
                 store(source, half + i, second * c + first * s)
             for i in range(0, size, LANES):
                 if is_key:
-                    cell = memory[cells[row], head - query_heads]
+                    cell = memory[head - query_heads, cells[row]]
                     store(cell, i, load(source, i))
                     store(cell, size + i, load(source, key_heads * size + i))
                 else:

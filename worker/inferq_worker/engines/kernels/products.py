@@ -6,17 +6,20 @@ import numpy as np
 
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.kernels.compiler import inner, kernel, parallel, thread_count
-from inferq_worker.engines.kernels.microkernel import BLOCK_WORDS, PANEL, TILE_ROWS, add_tile
-from inferq_worker.engines.kernels.quantize import Integers, quantize_rows
+from inferq_worker.engines.kernels.microkernel import PANEL, tile_product, tiles_for
+from inferq_worker.engines.kernels.quantize import BLOCK_WORDS, Integers, quantize_rows
 from inferq_worker.engines.kernels.rows import tasks_for
 from inferq_worker.engines.kernels.vectors import LANES, Floats, full, load, scratch, silu, store
 
 # What becomes of the results. GATE stores SiLU of their first half, times their second.
 STORE, ADD, GATE = range(3)
 # A task's sums, and one block of weights, stay in the first-level cache.
-_TASK_ROWS = 96
-_TASKS_A_THREAD = 4
+_TASK_ROWS = 144
+# A task's weights stay in the cache for the next chunk of rows.
+_TASK_BYTES = 2**21
 _PREFETCH_BYTES = 4096
+
+_add_tile = tile_product(BLOCK_WORDS, 1)
 
 
 class Matrices(NamedTuple):
@@ -41,17 +44,19 @@ def multiply(
     matrices: Matrices,
     norm: Floats,
     epsilon: float,
+    terms: int,
     ending: int,
     out: Floats,
 ) -> None:
     """Result r is rows[sources[r]] times matrix m, for r from bounds[m] to bounds[m + 1].
 
-    Rows first get an RMS norm, if `norm` has weights for one. A row's result does not depend on the other rows.
+    Rows first get an RMS norm, if `norm` has weights for one. Each is then rounded to a sum of `terms` rows of
+    integers. Its result does not depend on the other rows.
     """
     _, panels, words, _, word_size = matrices.panels.shape
     blocks, count = -(-words // BLOCK_WORDS), len(sources)
-    integers = np.empty((blocks, count, BLOCK_WORDS * word_size), matrices.row_type.dtype)
-    scales, offsets = np.empty((blocks, count), np.float32), np.empty(count, np.float32)
+    integers = np.empty((terms, blocks, count, BLOCK_WORDS * word_size), matrices.row_type.dtype)
+    scales, offsets = np.empty((terms, blocks, count), np.float32), np.empty(count, np.float32)
     rounding = matrices.factors, matrices.rotation, norm, epsilon
     quantize_rows(tasks_for(count), (rows, sources, *rounding, integers, scales, offsets))
     # Each has a matrix, and a range of its rows.
@@ -62,8 +67,7 @@ def multiply(
         for part in range(parts):
             chunks[used] = matrix, first + length * part // parts, first + length * (part + 1) // parts
             used += 1
-    # Large matrices get more tasks, so that the chunks meet a range of panels while it is in the cache.
-    wanted = max(_TASKS_A_THREAD * thread_count(), panels * words // 4096)
+    wanted = thread_count() * -(-matrices.panels.strides[0] // (_TASK_BYTES * thread_count()))
     ranges = min(panels // (2 if ending == GATE else 1), wanted)
     _multiply(used * ranges, (integers, scales, offsets, chunks[:used], ranges, matrices, ending, out))
 
@@ -105,14 +109,16 @@ def _multiply(
 def _multiply_panel(integers: Integers, scales: Floats, first: int, last: int, panel: Integers, sums: Floats) -> None:
     for i in range(0, len(sums), LANES):
         store(sums, i, full(0))
-    tiles = -(-(last - first) // TILE_ROWS)
-    size, longer = divmod(last - first, tiles)
+    tiles, size, longer = tiles_for(last - first)
     # The tiles share the prefetching of later weights, so that memory is read at an even pace.
     stride = -(-panel.strides[0] // tiles)
-    for block in range(len(integers)):
+    for term, block in np.ndindex(scales.shape[:2]):
         weights, row = panel[block * BLOCK_WORDS : (block + 1) * BLOCK_WORDS], first
         for tile in range(tiles):
             end = row + size + (tile < longer)
             ahead = (_PREFETCH_BYTES if tiles == 1 else BLOCK_WORDS * panel.strides[0]) + tile * len(weights) * stride
-            add_tile(sums[(row - first) * PANEL :], integers[block, row:end], scales[block, row:], weights, ahead, stride)
+            tile_sums, prefetch = sums[(row - first) * PANEL :], (ahead, stride)
+            _add_tile(
+                tile_sums, integers[term, block, row], scales[term, block, row:end], weights, len(weights), prefetch
+            )
             row = end

@@ -13,11 +13,14 @@ from numpy.typing import NDArray
 from inferq_worker.engines.kernels.compiler import call, inner, primitive
 
 Floats = NDArray[np.float32]
+# Keys and values: float32, or the bits of float16.
+Cache = NDArray[np.float32] | NDArray[np.uint16]
 
 FEATURES = (config.CPU_FEATURES or binding.get_host_cpu_features().flatten()).split(",")
 LANES = 16 if "+avx512f" in FEATURES else 8 if "+avx" in FEATURES else 4
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+_LANE_BITS = [1 << power for power in range(LANES.bit_length() - 1)]
 # Adding it rounds a float to a whole number, and leaves that in the lowest bits.
 _ROUNDER = 1.5 * 2**23
 
@@ -86,6 +89,24 @@ def store(_: Any, array: Any, place: Any, vector: Any) -> Any:
 
 
 @primitive
+def pair(_: Any, low: Any, high: Any) -> Any:
+    """Each lane's bits hold two 16-bit integers: these numbers, rounded."""
+
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        rounded = (builder.fadd(value, FLOATS([_ROUNDER] * LANES), flags=["contract"]) for value in values)
+        first, second = (builder.bitcast(value, INTEGERS) for value in rounded)
+        both = builder.or_(builder.and_(first, INTEGERS([0xFFFF] * LANES)), builder.shl(second, INTEGERS([16] * LANES)))
+        return builder.bitcast(both, FLOATS)
+
+    return _VECTOR(low, high), emit
+
+
+@primitive
+def square_root(_: Any, vector: Any) -> Any:
+    return _VECTOR(vector), lambda _, builder, __, values: call(builder, f"llvm.sqrt.v{LANES}f32", FLOATS, values[0])
+
+
+@primitive
 def spread(_: Any, array: Any, place: Any) -> Any:
     """One number of an array, in every lane."""
 
@@ -105,16 +126,41 @@ def prefetch(_: Any, array: Any, place: Any) -> Any:
     return types.none(array, types.intp), emit
 
 
+def _partners(builder: Any, lanes: Any, bit: int) -> Any:
+    return builder.shuffle_vector(lanes, lanes, INTEGERS([lane ^ bit for lane in range(LANES)]))
+
+
+@primitive
+def transpose(_: Any, source: Any, source_stride: Any, target: Any, target_stride: Any) -> Any:
+    """A square of LANES rows, from the start of one array to the start of another."""
+
+    def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
+        def places(which: int) -> list[Any]:
+            array = context.make_array(signature.args[which])(context, builder, values[which])
+            offsets = (builder.mul(values[which + 1], ir.IntType(64)(row)) for row in range(LANES))
+            return [builder.bitcast(builder.gep(array.data, [offset]), FLOATS.as_pointer()) for offset in offsets]
+
+        rows, half = [builder.load(place, align=4) for place in places(0)], LANES // 2
+        zips = [INTEGERS([start + lane // 2 + lane % 2 * LANES for lane in range(LANES)]) for start in (0, half)]
+        for _ in _LANE_BITS:
+            rows = [builder.shuffle_vector(rows[i], rows[i + half], order) for i in range(half) for order in zips]
+        for row, place in zip(rows, places(2), strict=True):
+            builder.store(row, place, align=4)
+
+    return types.none(source, types.intp, target, types.intp), emit
+
+
 @primitive
 def hadamard(_: Any, vector: Any) -> Any:
     """The Walsh-Hadamard transform of the lanes, unscaled."""
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         lanes = values[0]
-        for bit in (1 << power for power in range(LANES.bit_length() - 1)):
-            partners = builder.shuffle_vector(lanes, lanes, INTEGERS([lane ^ bit for lane in range(LANES)]))
+        for bit in _LANE_BITS:
             signs = FLOATS([-1.0 if lane & bit else 1.0 for lane in range(LANES)])
-            lanes = builder.fadd(builder.fmul(lanes, signs), partners)
+            lanes = builder.fadd(
+                builder.fmul(lanes, signs, flags=["contract"]), _partners(builder, lanes, bit), flags=["contract"]
+            )
         return lanes
 
     return _VECTOR(vector), emit
@@ -136,7 +182,12 @@ def total(_: Any, vector: Any) -> Any:
 @primitive
 def highest_lane(_: Any, vector: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return call(builder, f"llvm.vector.reduce.fmax.v{LANES}f32", ir.FloatType(), values[0])
+        # LLVM's own reduction takes the lanes one by one.
+        lanes = values[0]
+        for bit in _LANE_BITS:
+            partners = _partners(builder, lanes, bit)
+            lanes = builder.select(builder.fcmp_ordered("<", lanes, partners), partners, lanes)
+        return builder.extract_element(lanes, ir.IntType(32)(0))
 
     return types.float32(vector), emit
 
@@ -220,7 +271,13 @@ def silu(x: Any) -> Any:
 
 
 @inner
-def tanh(x: Any) -> Any:
+def soft_cap(scores: Any, cap: float) -> Any:
+    """A cap of 0 is none."""
+    return _tanh(scores / full(cap)) * full(cap) if cap else scores
+
+
+@inner
+def _tanh(x: Any) -> Any:
     """Near zero the exponential form would cancel, so the series stands in."""
     square = x * x
     series = x + x * square * (full(-1 / 3) + square * (full(2 / 15) + square * full(-17 / 315)))

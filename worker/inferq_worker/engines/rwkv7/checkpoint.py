@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from inferq_shared.errors import InferqError, describe
-from inferq_worker.engines.common.linear import PackedLinear, can_pack
+from inferq_worker.engines.packed.linear import PackedLinear, can_pack
 
 Layer = Callable[[Tensor], Tensor]
 
@@ -50,7 +50,9 @@ class Checkpoint:
         # Low-rank factors are stored as inputs by outputs, and `.weight` matrices the other way round.
         weight = self._take(name) if name.endswith(".weight") else self._take(name).T.contiguous()
         if self.device.type == "cpu" and self.dtype == torch.float32 and can_pack(weight):
-            return PackedLinear(weight).forward
+            from inferq_worker.engines.kernels.packing import pack
+
+            return PackedLinear(pack([weight])).forward
         return partial(functional.linear, weight=self._place(weight))
 
     def refuse_leftovers(self) -> None:

@@ -1,24 +1,26 @@
 """Layers whose weights are packed for the CPU's integer products. They take and give float32."""
 
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from inferq_worker.engines import kernels
+from inferq_worker.engines.packed.files import PackedFiles
+
+if TYPE_CHECKING:
+    from inferq_worker.engines.kernels.packing import PackedWeights
 
 _HALF_TYPES = (torch.bfloat16, torch.float16)
 _SAME_INPUT = (("q_proj", "k_proj", "v_proj"), ("gate_proj", "up_proj"))
 
 
 class PackedLinear(nn.Module):
-    def __init__(self, weight: Tensor, bias: Tensor | None = None) -> None:
-        from inferq_worker.engines.kernels.packing import PackedWeights
-
+    def __init__(self, packed: "PackedWeights", bias: Tensor | None = None) -> None:
+        """The bias is packed too. It is here for the few models that read it themselves."""
         super().__init__()
-        self.bias = None if bias is None else bias.detach().float()
-        self.packed = PackedWeights([weight], self.bias)
+        self.packed, self.bias = packed, None if bias is None else bias.detach().float()
 
     def forward(self, rows: Tensor) -> Tensor:
         return self.packed.multiply(rows.reshape(-1, rows.shape[-1])).view(*rows.shape[:-1], self.packed.outputs)
@@ -62,11 +64,9 @@ def has_sixteen_bits(weight: Tensor) -> bool:
 class Joined(nn.Module):
     """Layers that a model applies to one input, as one product. The first to be called computes it for all."""
 
-    def __init__(self, linears: list[nn.Linear]) -> None:
+    def __init__(self, product: PackedLinear, widths: list[int]) -> None:
         super().__init__()
-        bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
-        self.product = PackedLinear(torch.cat([linear.weight for linear in linears]), bias)
-        self.widths = [linear.out_features for linear in linears]
+        self.product, self.widths = product, widths
         self._parts: dict[int, tuple[Tensor, Tensor]] = {}
 
     def part(self, index: int, rows: Tensor) -> Tensor:
@@ -82,15 +82,26 @@ class _Part(nn.Module):
         self.forward = partial(joined.part, index)
 
 
-def pack_linears(model: Any, every: bool) -> None:
-    """Replace the linear layers that can be packed, a few at a time to bound memory."""
-    for module in [module for module in model.modules() if type(module) is not nn.Linear]:
+def pack_linears(model: Any, files: PackedFiles, every: bool) -> None:
+    """Replace the linear layers whose weights have 16 bits, or `every` one."""
+    for path, module in [(path, module) for path, module in model.named_modules() if type(module) is not nn.Linear]:
         linears = {n: m for n, m in module.named_children() if type(m) is nn.Linear and (every or can_pack(m.weight))}
         for names in _SAME_INPUT:
             group = [linears[name] for name in names if name in linears]
             if len(group) == len(names) and len({(m.in_features, m.bias is None) for m in group}) == 1:
-                module.joined = Joined([linears.pop(name) for name in names])
+                product = _packed([linears.pop(name) for name in names], files, f"{path}.{'+'.join(names)}")
+                module.joined = Joined(product, [linear.out_features for linear in group])
                 for index, name in enumerate(names):
                     setattr(module, name, _Part(module.joined, index))
         for name, linear in linears.items():
-            setattr(module, name, PackedLinear(linear.weight, linear.bias))
+            setattr(module, name, _packed([linear], files, f"{path}.{name}".lstrip(".")))
+
+
+def _packed(linears: list[nn.Linear], files: PackedFiles, name: str) -> PackedLinear:
+    from inferq_worker.engines.kernels.packing import pack
+
+    def make() -> "PackedWeights":
+        return pack([torch.cat([m.weight for m in linears]) if len(linears) > 1 else linears[0].weight], bias)
+
+    bias = None if linears[0].bias is None else torch.cat([linear.bias for linear in linears])
+    return PackedLinear(files.get(name, make), bias)

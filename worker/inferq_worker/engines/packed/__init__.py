@@ -1,0 +1,1 @@
+"""Models' weights, packed for the CPU's integer products."""
