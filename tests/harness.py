@@ -71,6 +71,15 @@ def line(custom_id, body, url="/v1/chat/completions"):
     return {"custom_id": str(custom_id), "method": "POST", "url": url, "body": body}
 
 
+def ask(*items, **options):
+    """A request for a response, in which the scripted engine says these items."""
+    return {"model": "scripted", "input": json.dumps(items, default=str, ensure_ascii=False), **options}
+
+
+def job_id_of(response):
+    return response.id.replace("resp_", "job_")
+
+
 def jsonl(records):
     return "".join(json.dumps(record) + "\n" for record in records).encode()
 
@@ -168,6 +177,16 @@ class Stack:
 
     def events(self, job_id, last_event_id=None):
         with self.subscribe(job_id, last_event_id) as events:
+            return list(events)
+
+    @contextmanager
+    def follow_response(self, response_id, **params):
+        """The raw events, since the openai package stops at an error."""
+        with self.http.stream("GET", f"/v1/responses/{response_id}", params={"stream": True, **params}) as response:
+            yield (event["data"] for event in parse_events(response.raise_for_status().iter_lines()))
+
+    def response_events(self, response_id, **params):
+        with self.follow_response(response_id, **params) as events:
             return list(events)
 
     def wait_for_text(self, job_id):

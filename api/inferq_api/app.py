@@ -11,7 +11,18 @@ from inferq_api.gateway import Gateway
 from inferq_api.http.access import Access
 from inferq_api.http.guard import Guard
 from inferq_api.http.replies import ERROR_HANDLERS
-from inferq_api.http.routes import batches, completions, dashboard, files, images, jobs, metrics, status, summary
+from inferq_api.http.routes import (
+    batches,
+    completions,
+    dashboard,
+    files,
+    images,
+    jobs,
+    metrics,
+    responses,
+    status,
+    summary,
+)
 from inferq_shared.process import freeze_gc
 from inferq_shared.settings import Settings, require_safe_address
 from inferq_shared.store import keys
@@ -42,6 +53,6 @@ def create_app(settings: Settings) -> FastAPI:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["*"], allow_headers=["*"]
         )
-    for routes in (jobs, completions, images, files, batches, status, summary, metrics, dashboard):
+    for routes in (jobs, completions, responses, images, files, batches, status, summary, metrics, dashboard):
         app.include_router(routes.router)
     return app

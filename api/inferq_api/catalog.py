@@ -39,6 +39,17 @@ class Catalog:
         if not configured:
             away = [*(r.model for r in supervisors), *(w.model for w in workers)]
         self.names = list(dict.fromkeys([*self._present, *away]))
+        # A dead supervisor's word counts only for a model that is away.
+        reported = [r for r in supervisors if r.alive or (r.model in away and r.model not in self._present)]
+        described: list[tuple[str, ModelSettings | SupervisorRecord]] = [*configured.items()]
+        described += [(record.model, record) for record in reported]
+        # The first claim to a name stands: models' own names, then aliases, then hub ids.
+        self._named = {name: name for name in self.names}
+        for name, model in described:
+            for alias in model.aliases:
+                self._named.setdefault(alias, name)
+        for name, model in described:
+            self._named.setdefault(model.hub_id or name, name)
 
     @property
     def ready(self) -> bool:
@@ -75,10 +86,15 @@ class Catalog:
         raise self._not_found(f"No model takes {kind} jobs.")
 
     def resolve(self, name: str) -> str:
+        """The model that a name, an alias or a hub id stands for."""
         for candidate in (name, name.removesuffix(THINKING_SUFFIX)):
-            if candidate in self.names:
-                return candidate
-        raise self._not_found(f"There is no model {name!r}.")
+            if candidate in self._named:
+                return self._named[candidate]
+        hint = " To serve one under another name, add that to its `aliases`." if self.names else ""
+        raise self._not_found(f"There is no model {name!r}.", hint)
+
+    def aliases(self, name: str) -> list[str]:
+        return [alias for alias, model in self._named.items() if model == name and alias != name]
 
     def kinds(self, name: str) -> list[Kind]:
         """Empty until a worker has loaded the model."""
@@ -94,9 +110,9 @@ class Catalog:
             return model.possible_kinds
         return {kind for record in self.supervisors(name) for kind in record.possible_kinds} or KINDS
 
-    def _not_found(self, message: str) -> InferqError:
+    def _not_found(self, message: str, hint: str = "") -> InferqError:
         known = f"The models are: {', '.join(self.names)}." if self.names else "No worker has announced a model."
-        return InferqError(f"{message} {known}", "model_not_found", "model")
+        return InferqError(f"{message} {known}{hint}", "model_not_found", "model")
 
     def supervisors(self, name: str) -> list[SupervisorRecord]:
         return [record for record in self._supervisors if record.model == name]

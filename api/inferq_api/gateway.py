@@ -53,8 +53,7 @@ class Gateway:
         self.dispatcher.start()
         self.bulk_work.start()
         self._compaction.start()
-        if keep_s := self.settings.keep_results_s:
-            start_pruning(self.database, keep_s, on_pruned=self.bulk_work.wake)
+        start_pruning(self.database, self.settings.keep_results_s, on_pruned=self.bulk_work.wake)
         background = [asyncio.create_task(self.hub.run()), asyncio.create_task(self.webhooks.run())]
         yield
         for task in background:

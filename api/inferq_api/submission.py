@@ -3,8 +3,10 @@
 import asyncio
 import hashlib
 import json
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import Annotated
+from dataclasses import replace
+from functools import partial
 
 from pydantic import Field
 
@@ -13,20 +15,20 @@ from inferq_api.quota import Quota
 from inferq_api.services.dispatcher import Dispatcher
 from inferq_api.services.webhooks import Webhooks
 from inferq_api.timeouts import with_database_timeout
+from inferq_api.translation import errors_in_own_terms, translate
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.protocol.body import Body, RequestBody
 from inferq_shared.protocol.jobs import DEFAULT_PRIORITY, LAST_PRIORITY, Job, Json, Kind
-from inferq_shared.protocol.kinds import KINDS
+from inferq_shared.protocol.kinds import CHAT, KINDS
+from inferq_shared.protocol.options import Metadata, WebhookUrl
+from inferq_shared.protocol.responses.request import ResponseRequest
 from inferq_shared.store import batches, transitions
 from inferq_shared.store.batches import Batch, NewBatch
 from inferq_shared.store.database import Database
 from inferq_shared.store.dialects import Lock
 from inferq_shared.store.transitions import Idempotency, NewJob
-
-WebhookUrl = Annotated[str, Field(max_length=2048)]
-Metadata = Annotated[Json, Field(max_length=64)]
 
 
 class Submission(Body):
@@ -50,6 +52,8 @@ class Submitter:
         self._dispatcher = dispatcher
         # The more submissions wait together, the more of them one commit takes.
         self._threads = ThreadPoolExecutor(64)
+        # A small request may continue a large conversation, which the budget for bodies does not see.
+        self._history_threads = ThreadPoolExecutor(8)
 
     async def submit(
         self, submission: Submission, owner: str, idempotency_key: str | None, parsed: RequestBody | None = None
@@ -58,20 +62,30 @@ class Submitter:
 
         `parsed` is the submission's request, if the route has validated it already.
         """
-        storing = self._threads.submit(self._submit, submission, owner, idempotency_key, parsed)
+        asked = partial(submission.model_dump, exclude_defaults=True, exclude={"wait_for_model"})
+        admit = partial(self._admit, submission, owner, parsed)
+        storing = self._threads.submit(self._submit, admit, owner, idempotency_key, asked)
+        return await with_database_timeout(asyncio.wrap_future(storing))
+
+    async def submit_response(
+        self, request: ResponseRequest, sent: Json, owner: str, idempotency_key: str | None
+    ) -> Job:
+        """As `submit`, for the chat job that a request for a response translates to. `sent` is its JSON."""
+        threads = self._history_threads if request.refers_to_stored else self._threads
+        admit = partial(self._admit_response, request, owner)
+        storing = threads.submit(self._submit, admit, owner, idempotency_key, lambda: {"response": sent})
         return await with_database_timeout(asyncio.wrap_future(storing))
 
     def _submit(
-        self, submission: Submission, owner: str, idempotency_key: str | None, parsed: RequestBody | None
+        self, admit: Callable[[], NewJob], owner: str, idempotency_key: str | None, asked: Callable[[], Json]
     ) -> Job:
+        """`asked` gives what must be equal for two submissions to be the same."""
         idempotency = None
         if idempotency_key:
-            canonical = json.dumps(
-                submission.model_dump(exclude_defaults=True, exclude={"wait_for_model"}), sort_keys=True
-            )
+            canonical = json.dumps(asked(), sort_keys=True)
             idempotency = Idempotency(idempotency_key, hashlib.sha256(canonical.encode()).hexdigest())
         try:
-            new = self._admit(submission, owner, idempotency, parsed)
+            new = replace(admit(), idempotency=idempotency)
         except InferqError:
             # A job that was accepted stays accepted, whatever has become of the quota, the disk or its model.
             if earlier := idempotency and self._database.read(transitions.submitted_earlier, owner, idempotency):
@@ -81,9 +95,15 @@ class Submitter:
         self._dispatcher.wake()
         return job
 
-    def _admit(
-        self, submission: Submission, owner: str, idempotency: Idempotency | None, parsed: RequestBody | None
-    ) -> NewJob:
+    def _admit_response(self, request: ResponseRequest, owner: str) -> NewJob:
+        chat, record = translate(self._database, owner, request)
+        submission = Submission(
+            kind=CHAT.name, request=chat, webhook_url=request.webhook_url, wait_for_model=request.background
+        )
+        with errors_in_own_terms():
+            return replace(self._admit(submission, owner, None), response=record)
+
+    def _admit(self, submission: Submission, owner: str, parsed: RequestBody | None) -> NewJob:
         self._webhooks.check(submission.webhook_url)
         kind = KINDS[submission.kind]
         name = kind.validate(parsed := parsed or kind.parse(submission.request))
@@ -92,9 +112,7 @@ class Submitter:
         self._quota.take(owner, 1)
         width = transitions.width_for(kind.width(parsed), len(jsontext.dump(submission.request)))
         options = submission.model_dump(exclude={"kind", "request"})
-        return NewJob(
-            new_id("job_"), owner, name, model, submission.request, width=width, idempotency=idempotency, **options
-        )
+        return NewJob(new_id("job_"), owner, name, model, submission.request, width=width, **options)
 
     def create_batch(self, new: NewBatch, idempotency_key: str | None) -> Batch:
         if earlier := self._database.read(batches.created_earlier, new, idempotency_key):

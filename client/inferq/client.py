@@ -31,6 +31,7 @@ _Frame = TypeVar("_Frame")
 
 class Model(TypedDict):
     id: str
+    aliases: list[str]
     state: str
     resident: bool
     kinds: list[Kind]

@@ -100,6 +100,8 @@ class HostedModel:
             applied_command_at=self._command.issued_at if self._command else 0,
             error=self._error or self._last_error,
             possible_kinds=list(self._settings.possible_kinds),
+            aliases=self._settings.aliases,
+            hub_id=self._settings.hub_id,
             kinds=self._kinds,
             **self.memory_use._asdict(),
         )

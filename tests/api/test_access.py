@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness import Stack, content, inferq, line, until
+from harness import Stack, ask, content, inferq, line, until
 from scripted import chat
 
 
@@ -37,13 +37,21 @@ def test_a_key_sees_only_what_is_its_own(keyed):
     a, b = (keyed.with_key(keyed.keys[name]) for name in "ab")
     batch = a.run_batch([line(1, chat("secret"))])
     ids = {"job_id": a.run(chat("secret"))["id"], "batch_id": batch.id, "file_id": batch.output_file_id, "index": 0}
+    ids["response_id"] = (response := a.openai.responses.create(**ask("secret"))).id
     by_id = [(method, path.format(**ids)) for method, path in routes(keyed) if "_id}" in path]
-    assert len(by_id) >= 12
+    assert len(by_id) >= 16
     assert {b.http.request(method, path).status_code for method, path in by_id} == {404}
     assert [b.http.get(f"/v1/{name}").json()["data"] for name in ("jobs", "files", "batches")] == [[]] * 3
     assert b.jobs(batch_id=batch.id) == []
     stolen = {"input_file_id": batch.input_file_id, "endpoint": "/v1/chat/completions"}
     assert b.http.post("/v1/batches", json=stolen).status_code == 404
+    assert b.http.get(f"/v1/responses/{response.id}", params={"stream": True}).status_code == 404
+    thefts = [ask(previous_response_id=response.id), {"input": [{"id": response.output[0].id}]}]
+    codes = ["previous_response_not_found", "not_found"]
+    assert [b.http.post("/v1/responses", json=body).json()["error"]["code"] for body in thefts] == codes
+    lines = b.run_batch([line(n, body, "/v1/responses") for n, body in enumerate(thefts)], endpoint="/v1/responses")
+    assert [record["error"]["code"] for record in b.records(lines.error_file_id)] == codes
+    assert a.openai.responses.retrieve(response.id) == response
     assert (content(a.job(ids["job_id"])), a.answers_of(batch)) == ("secret", {"1": "secret"})
 
 

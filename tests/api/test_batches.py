@@ -136,6 +136,43 @@ def test_batches_take_turns(stack, gate):
     assert max(job["started_at"] for job in stack.jobs(batch_id=short_id)) < starts[100]
 
 
+@pytest.mark.parametrize("endpoint", ["/chat/completions", "/v1/chat/completions"])
+def test_azures_urls_which_lack_the_version_are_taken(stack, endpoint):
+    urls = {"azure": "/chat/completions", "openai": "/v1/chat/completions", "other": "/completions"}
+    batch = stack.run_batch([line(name, chat(name), url) for name, url in urls.items()], endpoint=endpoint)
+    assert (stack.answers_of(batch), batch.request_counts.failed) == ({"azure": "azure", "openai": "openai"}, 1)
+
+
+def test_files_and_a_batchs_output_say_when_they_expire(stack):
+    hour = {"anchor": "created_at", "seconds": 3600}
+    upload = stack.openai.files.create(file=("a", b"x"), purpose="batch", expires_after=hour)
+    batch = stack.run_batch([*lines(1), line("bad", {})], output_expires_after=hour)
+    made = [stack.openai.files.retrieve(file_id) for file_id in (batch.output_file_id, batch.error_file_id)]
+    assert [file.expires_at - file.created_at for file in (upload, *made)] == [3600] * 3
+    assert stack.openai.files.retrieve(batch.input_file_id).expires_at is None
+
+
+def test_an_expired_file_is_gone(stack):
+    file = stack.openai.files.create(file=b"x", purpose="batch", expires_after={"anchor": "created_at", "seconds": 1})
+    until(lambda: stack.http.get(f"/v1/files/{file.id}/content").status_code == 404)
+    assert file not in list(stack.openai.files.list())
+
+
+@pytest.mark.parametrize(
+    ("policy", "named"),
+    [
+        ({"anchor": "last_active_at", "seconds": 9}, "anchor"),
+        ({"anchor": "created_at"}, "seconds"),
+        ({"seconds": 0}, "seconds"),
+    ],
+)
+def test_a_bad_expiry_is_refused_by_name(stack, policy, named):
+    with pytest.raises(openai.BadRequestError, match=named):
+        stack.openai.files.create(file=b"x", purpose="batch", expires_after=policy)
+    with pytest.raises(openai.BadRequestError, match=named):
+        stack.start_batch(lines(1), output_expires_after=policy)
+
+
 def test_a_batch_for_another_endpoint_or_a_missing_file_is_refused(stack):
     with pytest.raises(openai.BadRequestError, match="/v1/chat/completions"):
         stack.start_batch(lines(1), endpoint="/v1/embeddings")

@@ -3,6 +3,7 @@ import socket
 import pytest
 
 from inferq_api.catalog import Catalog
+from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_shared.store.supervisors import SupervisorRecord
 from inferq_shared.store.workers import Worker
@@ -25,3 +26,28 @@ def test_another_machines_model_stays_known_while_it_is_away_but_this_machines_o
     dead = [Worker(f"worker_{model}", model, "stopped", 1, {"host": host}, False) for model, host in hosts.items()]
     catalog = Catalog({"m": ModelSettings(source="m")}, [*dead, Worker("worker_m", "m", "ready", 1, {})])
     assert (catalog.names, catalog.state("remote"), catalog.ready) == (["m", "remote"], "away", True)
+
+
+def test_a_name_comes_before_an_alias_and_an_alias_before_a_hub_id():
+    configured = {
+        "a": ModelSettings(source="org/x"),
+        "b": ModelSettings(source="org/y", aliases=["org/x", "gpt-4o"]),
+        "org/y": ModelSettings(source="/models/z"),
+        "tuned": ModelSettings(source="org/base", adapter="org/lora"),
+    }
+    catalog = Catalog(configured, [])
+    asked = ["org/x", "gpt-4o:thinking", "org/y", "org/lora"]
+    assert [catalog.choose("chat", name) for name in asked] == ["b", "b", "org/y", "tuned"]
+    for name in ("org/base", "/models/z"):
+        with pytest.raises(InferqError, match="aliases"):
+            catalog.resolve(name)
+
+
+def test_a_gateway_with_no_settings_knows_aliases_from_supervisors_even_while_they_are_away():
+    old, new = (
+        SupervisorRecord(n, "m", "loaded", aliases=[n], hub_id="org/m", alive=n == "new") for n in ("old", "new")
+    )
+    assert [Catalog({}, [], records).aliases("m") for records in ([old], [old, new])] == [
+        ["old", "org/m"],
+        ["new", "org/m"],
+    ]

@@ -216,6 +216,23 @@ def test_an_oversized_body_is_refused_whether_or_not_it_declares_its_size(stack)
         assert (response.status_code, response.json()["error"]["code"]) == (413, "too_large")
 
 
+@pytest.mark.parametrize(
+    ("method", "path", "code"),
+    [("POST", "/v1/audio/speech", "not_found"), ("POST", "/v1/responses/compact", "method_not_allowed")],
+)
+def test_an_unknown_route_names_the_routes(stack, method, path, code):
+    error = stack.http.request(method, path).json()["error"]
+    assert (error["code"], error["message"].startswith(f"There is no route {method} {path}. The routes")) == (
+        code,
+        True,
+    )
+    assert all(path in error["message"] for path in stack.http.get("/openapi.json").json()["paths"])
+
+
+def test_a_base_url_without_its_version_is_pointed_out(stack):
+    assert "must end in /v1" in stack.http.post("/chat/completions", json=chat()).json()["error"]["message"]
+
+
 def test_other_mistakes_also_have_openais_shape(stack):
     job_id = stack.run(chat("x"))["id"]
     responses = [

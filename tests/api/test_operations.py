@@ -10,7 +10,7 @@ import pytest
 import standardwebhooks
 from prometheus_client.parser import text_string_to_metric_families
 
-from harness import SCRIPTED, content, line, text_of, until
+from harness import SCRIPTED, ask, content, line, text_of, until
 from scripted import chat
 
 LOOPBACK = ["127.0.0.1/32"]
@@ -22,7 +22,7 @@ def test_two_gateways_and_two_pinned_workers_share_only_redis_and_postgresql(new
     cores = [cores[0], cores[-1]]
     first, second = (new_stack({}, ["api"], **shared).start(wait_for=None) for _ in range(2))
     for core in cores:
-        models = {"scripted": {**SCRIPTED["scripted"], "cpus": str(core)}}
+        models = {"scripted": {**SCRIPTED["scripted"], "cpus": str(core), "aliases": ["gpt-4o"]}}
         new_stack(models, ["worker", "scripted"], **shared).start(wait_for=None)
     until(lambda: first.answers("/ready") and second.answers("/ready"))
     until(lambda: [worker["state"] for worker in first.http.get("/v1/workers").json()["data"]] == ["ready"] * 2)
@@ -39,6 +39,10 @@ def test_two_gateways_and_two_pinned_workers_share_only_redis_and_postgresql(new
         seen += events
     assert (text_of(seen), seen[-1]["data"]["metadata"]) == (text + "b", {text: text})
     assert second.answers_of(second.ended_batch(batch_id)) == {f"{n}\x00": str(n) for n in range(100)}
+    response = first.openai.responses.create(**ask(text, {"wait": gate}, model="gpt-4o", background=True))
+    events = second.response_events(response.id)
+    assert first.response_events(response.id, starting_after=4) == events[5:]
+    assert second.openai.responses.create(input=text, previous_response_id=response.id).output_text == text
     assert {job["attempts"] for job in first.jobs()} == {1}
     assert [path.name for path in first.folder.iterdir() if path.is_dir()] == []
 
@@ -70,12 +74,22 @@ def test_webhooks_are_signed_and_sent_for_every_kind_of_ending(new_stack, receiv
     expected = {event: stack.submit(body, webhook_url=receiver.url) for event, body in bodies.items()}
     stack.http.post(f"/v1/jobs/{expected['job.cancelled']}/cancel")
     expected["batch.completed"] = stack.start_batch([line(1, chat())], extra_body={"webhook_url": receiver.url})
+    responses = {
+        "response.completed": ask("hi"),
+        "response.incomplete": ask("hi", max_output_tokens=1),
+        "response.failed": ask({"raise": "no"}),
+        "response.cancelled": ask({"wait": gate}),
+    }
+    hook = {"background": True, "extra_body": {"webhook_url": receiver.url}}
+    expected |= {event: stack.openai.responses.create(**body, **hook).id for event, body in responses.items()}
+    stack.openai.responses.cancel(expected["response.cancelled"])
     deliveries = [receiver.received.get(timeout=60)[:2] for _ in expected]
     events = {
         event["type"]: event["data"] for event in (standardwebhooks.Webhook(secret).verify(*d) for d in deliveries)
     }
     assert {event: data["id"] for event, data in events.items()} == expected
     assert content(events["job.succeeded"]) == "hi"
+    assert events["response.completed"]["output"][0]["content"][0]["text"] == "hi"
     assert stack.openai.webhooks.unwrap(*deliveries[0], secret=secret).id == deliveries[0][1]["webhook-id"]
 
 

@@ -27,6 +27,8 @@ def test_the_command_line_beats_the_environment_which_beats_the_files(tmp_path):
         ('[models.a]\nsource = "s"\ndevice = "gpu"', "models.a.device"),
         ('[models.a]\nsource = "s"\ncpus = ["0", "3-1"]', "models.a.cpus"),
         ('[models.a]\nsource = "s"\ncpus = ["0", "1"]\nreplicas = 3', "cpus lists 2 replicas"),
+        ('[models.a]\nsource = "s"\naliases = ["b"]\n[models.b]\nsource = "s"', "an alias of a, already names b"),
+        ('[models.a]\nsource = "s"\naliases = ["x"]\n[models.b]\nsource = "s"\naliases = ["x"]', "already names a"),
     ],
 )
 def test_a_bad_setting_is_named(tmp_path, text, cause):

@@ -10,11 +10,13 @@ from inferq_api.services.rescue import Rescue
 from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.protocol.jobs import Outcome
+from inferq_shared.protocol.responses.response import ResponseRecord
 from inferq_shared.redis.broker import Broker
 from inferq_shared.settings import Settings
-from inferq_shared.store import batches, counters, files, jobs, queues, schema, transitions
+from inferq_shared.store import batches, counters, files, jobs, pruning, queues, responses, schema, transitions
 from inferq_shared.store.database import open_database
 from inferq_shared.store.dialects import Lock
+from inferq_shared.store.paging import Page
 from inferq_shared.store.suspects import MAX_SOLO_CRASHES
 
 ERROR = InferqError("no").to_json()
@@ -154,3 +156,27 @@ def test_submissions_that_share_a_commit_and_a_key_make_one_job(database):
     same = transitions.Idempotency("key", "body")
     new = [transitions.NewJob(new_id("job_"), owner, "chat", "m", {}, idempotency=same) for owner in "aab"]
     assert [job.id for job in database.write(transitions.submit, new)] == [new[0].id, new[0].id, new[2].id]
+
+
+def test_an_expired_file_is_hidden_and_erased_once_no_batch_has_to_read_it(database):
+    for file_id, lifetime_s in {"file-1": 3600, "file-2": 3600, "file-3": None}.items():
+        files.write(database, file_id, "", "in", "batch", [b"x"], lifetime_s)
+        database.write(files.publish, file_id)
+    database.write(batches.create, batches.NewBatch("", "file-2", "/v1/completions"))
+    assert database.read(files.garbage) == []
+    database.write(
+        lambda c: c.execute(schema.files.update().values(expires_at=schema.files.c.expires_at - 3601)).close()
+    )
+    assert database.read(files.garbage) == ["file-1"]
+    assert [file.id for file in database.read(files.page, Page(9), "", None)[0]] == ["file-3"]
+
+
+def test_a_response_that_is_not_to_be_stored_is_swept_up_a_while_after_it_ends(database, monkeypatch):
+    recent = submit(database, response=ResponseRecord({}, None))
+    database.write(transitions.cancel_all, [recent])
+    assert database.write(pruning.remove_unstored, 0, 9) == 0
+    monkeypatch.setattr(responses, "_UNSTORED_KEEP_S", -1)
+    ended, running, stored = (submit(database, response=ResponseRecord({}, items)) for items in (None, None, []))
+    database.write(transitions.cancel_all, [ended, stored])
+    assert database.write(pruning.remove_unstored, 0, 9) == 1
+    assert [database.read(responses.exists, job_id) for job_id in (ended, running, stored)] == [False, True, True]

@@ -1,10 +1,10 @@
 """A call to an OpenAI route: a job that the caller waits for, and that ends if the caller leaves."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing, suppress
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -22,6 +22,11 @@ from inferq_shared.protocol.kinds import KINDS
 from inferq_shared.store import jobs, transitions
 
 Respond = Callable[[Request, Job], Coroutine[Any, Any, Response]]
+T = TypeVar("T")
+
+# Only a worker can tell that a prompt is too long, so a stream's status line waits for one to look. It cannot
+# wait for ever: proxies give up on a silent response, nginx after 60 s.
+_ACCEPTANCE_WAIT_S = 20
 
 
 async def call(
@@ -32,16 +37,18 @@ async def call(
     gateway.hub.require_room()
     submission = Submission(kind=kind, request=http.sent, wait_for_model=False)
     job = await gateway.submitter.submit(submission, http.scope["inferq.owner"], idempotency_key, body)
-    return _Pending(gateway, job, respond, can_come_back=bool(idempotency_key))
+    return Pending(gateway, job, respond, can_come_back=bool(idempotency_key))
 
 
-class _Pending(Response):
-    def __init__(self, gateway: Gateway, job: Job, respond: Respond, can_come_back: bool) -> None:
+class Pending(Response):
+    def __init__(self, gateway: Gateway, job: Job, respond: Respond, can_come_back: bool, keep: bool = True) -> None:
+        """Without `keep`, the job is deleted once its caller has the answer, or has left for good."""
         super().__init__()
         self._gateway = gateway
         self._job = job
         self._respond = respond
         self._can_come_back = can_come_back
+        self._keep = keep or can_come_back
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         responding = asyncio.create_task(self._respond(Request(scope), self._job))
@@ -56,8 +63,10 @@ class _Pending(Response):
         if response:
             response.headers["x-request-id"] = self._job.id
             await response(scope, receive, send)
-        if not isinstance(response, Reply):
-            with suppress(InferqError):
+        with suppress(InferqError):
+            if not self._keep:
+                await run_in_threadpool(self._gateway.canceller.delete_job, self._job.id, self._job.owner)
+            elif not isinstance(response, Reply):
                 await run_in_threadpool(self._abandon)
 
     def _abandon(self) -> None:
@@ -73,6 +82,27 @@ class _Pending(Response):
 async def collect(hub: Hub, http: Request, job: Job) -> Response:
     job = with_full_urls(http, await hub.wait_for_end(job.id, job.owner))
     return Reply(job.result) if job.result else refusal(job.failure())
+
+
+async def await_acceptance(stream: AsyncGenerator[T, None]) -> tuple[T | None, AsyncGenerator[T, None]]:
+    """For a stream whose first item comes when a worker has accepted the prompt.
+
+    Returns that item if it comes in time, and the whole stream. An error that comes in its place is raised.
+    """
+    first = asyncio.ensure_future(anext(stream))
+    try:
+        await asyncio.wait([first], timeout=_ACCEPTANCE_WAIT_S)
+    except asyncio.CancelledError:
+        first.cancel()
+        raise
+
+    async def whole() -> AsyncGenerator[T, None]:
+        async with aclosing(stream):
+            yield await first
+            async for item in stream:
+                yield item
+
+    return first.result() if first.done() else None, whole()
 
 
 def with_full_urls(http: Request, job: Job) -> Job:

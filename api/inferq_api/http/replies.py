@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterat
 from typing import Any
 
 from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
 from sse_starlette import EventSourceResponse
@@ -19,7 +20,7 @@ KEEP_ALIVE_S = 10
 _STALLED_READER_S = 60
 _RETRY_AFTER = {"Retry-After": "2"}
 
-_CODES = {404: "not_found", 405: "method_not_allowed"}
+_NO_ROUTE_CODES = {404: "not_found", 405: "method_not_allowed"}
 
 
 class Reply(JSONResponse):
@@ -61,7 +62,15 @@ def error_response(error: InferqError, headers: Mapping[str, str] | None = None)
     )
 
 
-async def _handle_error(_: Request, error: Exception) -> Response:
+def _no_route(request: Request) -> str:
+    """The first call builds the OpenAPI description, which is too slow for the event loop."""
+    paths, asked = request.app.openapi()["paths"], request.scope["path"]
+    hint = " A client's base URL must end in /v1." if f"/v1{asked}" in paths else ""
+    routes = "; ".join(f"{', '.join(map(str.upper, methods))} {path}" for path, methods in paths.items())
+    return f"There is no route {request.method} {asked}.{hint} The routes are: {routes}."
+
+
+async def _handle_error(request: Request, error: Exception) -> Response:
     match error:
         case InferqError():
             return error_response(error)
@@ -69,9 +78,10 @@ async def _handle_error(_: Request, error: Exception) -> Response:
             # A location begins with "body", "query" or "header".
             problems = [{**problem, "loc": problem["loc"][1:]} for problem in error.errors()]
             return error_response(InferqError.from_validation(problems))
+        case HTTPException() if code := _NO_ROUTE_CODES.get(error.status_code):
+            return error_response(InferqError(await run_in_threadpool(_no_route, request), code), error.headers)
         case HTTPException():
-            code = _CODES.get(error.status_code, "invalid_request")
-            return error_response(InferqError(error.detail, code), error.headers)
+            return error_response(InferqError(error.detail), error.headers)
         case ClientDisconnect():
             return error_response(InferqError("The request ended early."))
     return error_response(InferqError("Something went wrong in inferq. Its log has the details.", "internal_error"))

@@ -4,23 +4,25 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import TypeVar
 
 from sqlalchemy import Connection
 
 from inferq_api.catalog import Catalog
 from inferq_api.quota import Quota
-from inferq_api.services.batch_input import Scan, split_lines, to_line
+from inferq_api.services.batch_input import LineReader, Scan, split_lines
 from inferq_api.services.round_robin import RoundRobin, Steps, Task
 from inferq_api.views.batches import result_lines
 from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
 from inferq_shared.protocol.jobs import DEFAULT_OWNER, Status
-from inferq_shared.protocol.kinds import ENDPOINTS
 from inferq_shared.store import batches, files
 from inferq_shared.store.batches import Batch
 from inferq_shared.store.database import Database
 from inferq_shared.store.dialects import Lock
 from inferq_shared.store.slices import in_slices
+
+T = TypeVar("T")
 
 _LINES_A_STEP = 500
 _BYTES_A_STEP = 2 * 2**20
@@ -82,8 +84,8 @@ class BulkWork:
 
     def _add_lines(self, batch: Batch) -> Steps:
         self._database.require_room()
-        scan = Scan(kind := ENDPOINTS[batch.endpoint])
-        for group in _groups(self._lines_of(batch)):
+        scan = Scan(batch.endpoint)
+        for group in _groups((len(line[1]), line) for line in self._lines_of(batch)):
             if not scan.add(group):
                 break
             yield None
@@ -98,10 +100,11 @@ class BulkWork:
         if scan.errors:
             self._database.write(batches.refuse, batch.id, scan.errors)
             return
-        start, choose = batch.total, partial(self._catalog().choose, earlier=batch.models)
+        start = batch.total
+        reader = LineReader(self._database, batch, partial(self._catalog().choose, earlier=batch.models))
+        remaining = itertools.islice(enumerate(self._lines_of(batch)), start, None)
         with self._quota.promising(batch.owner, lambda: len(ranks) - start):
-            for group in _groups(itertools.islice(self._lines_of(batch), start, None)):
-                lines = [to_line(text, ranks[index], kind, choose) for index, (_, text) in enumerate(group, start)]
+            for lines in _groups(reader.read(text, ranks[index]) for index, (_, text) in remaining):
                 self._database.require_room()
                 if not self._database.write_under(Lock.INTAKE, batches.append_lines, batch, start, lines):
                     return
@@ -133,17 +136,20 @@ class BulkWork:
             for file_id, which, statuses in outputs:
                 if file_id:
                     records, name = result_lines(self._database, batch, statuses), f"{batch.id}_{which}.jsonl"
-                    yield from files.write_in_steps(self._database, file_id, batch.owner, name, "batch_output", records)
+                    yield from files.write_in_steps(
+                        self._database, file_id, batch.owner, name, "batch_output", records, batch.output_lifetime_s
+                    )
             self._database.write(
                 batches.close, batch.id, batch.status, output_file_id=output_id, error_file_id=error_id
             )
 
 
-def _groups(lines: Iterator[tuple[int, bytes]]) -> Iterator[list[tuple[int, bytes]]]:
+def _groups(lines: Iterator[tuple[int, T]]) -> Iterator[list[T]]:
+    """Each line comes after its size in bytes."""
     group, size = [], 0
-    for line in lines:
+    for line_bytes, line in lines:
         group.append(line)
-        size += len(line[1])
+        size += line_bytes
         if len(group) == _LINES_A_STEP or size >= _BYTES_A_STEP:
             yield group
             group, size = [], 0

@@ -10,11 +10,13 @@ import httpx
 import standardwebhooks
 
 from inferq_api.views.batches import batch_to_json
+from inferq_api.views.responses import read_response
 from inferq_shared import jsontext, outbound
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import DEFAULT_OWNER, Json
+from inferq_shared.protocol.responses.ids import RESPONSE_PREFIX
 from inferq_shared.settings import Settings
-from inferq_shared.store import batches, jobs, webhooks
+from inferq_shared.store import batches, jobs, responses, webhooks
 from inferq_shared.store.database import Database
 
 log = logging.getLogger(__name__)
@@ -85,7 +87,7 @@ class Webhooks:
     def _sign(self, webhook: webhooks.Webhook) -> tuple[bytes, dict[str, str]]:
         event = {"id": webhook.id, "object": "event", "type": webhook.event, "created_at": int(webhook.created_at)}
         ended_at = datetime.fromtimestamp(webhook.created_at, UTC).isoformat()
-        body = jsontext.dump({**event, "timestamp": ended_at, "data": self._subject(webhook.subject_id)})
+        body = jsontext.dump({**event, "timestamp": ended_at, "data": self._subject(webhook.subject_id, webhook.owner)})
         now = datetime.now(UTC)
         return body, {
             "Content-Type": "application/json",
@@ -96,10 +98,12 @@ class Webhooks:
             ),
         }
 
-    def _subject(self, subject_id: str) -> Json:
+    def _subject(self, subject_id: str, owner: str) -> Json:
         try:
             if subject_id.startswith("batch_"):
                 return batch_to_json(self._database.read(batches.get, subject_id, None))
+            if subject_id.startswith(RESPONSE_PREFIX):
+                return self._database.read(read_response, self._database.read(responses.get_job, subject_id, owner))
             return self._database.read(jobs.get, subject_id, None).to_json()
         except InferqError as error:
             if error.code != "not_found":

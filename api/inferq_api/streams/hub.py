@@ -13,7 +13,6 @@ from starlette.concurrency import run_in_threadpool
 from inferq_shared.errors import InferqError
 from inferq_shared.process import Loop
 from inferq_shared.protocol.jobs import Job
-from inferq_shared.protocol.kinds import KINDS
 from inferq_shared.redis import events
 from inferq_shared.redis.connection import messages
 from inferq_shared.redis.events import EventBatch, Fragment
@@ -79,9 +78,7 @@ class Hub:
 
     async def read_stored_events(self, job: Job) -> Iterator[Fragment]:
         """The fragments of an ended job's last attempt."""
-        stored = await run_in_threadpool(self._database.read, outputs.events, job.id)
-        if job.result and not stored:
-            stored = [{}, *KINDS[job.kind].replay(job.result)]
+        stored = await run_in_threadpool(self._database.read, outputs.events, job)
         return (Fragment(job.id, job.attempts, number, data) for number, data in enumerate(stored))
 
     async def wait_for_end(self, job_id: str, owner: str, timeout_s: float | None = None) -> Job:

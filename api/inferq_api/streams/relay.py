@@ -35,6 +35,8 @@ class Cursor:
 
     attempt: int = 0
     seen: int = 0
+    # The attempt that began the answer which this one continues. It is known once the opening fragment has passed.
+    origin: int = 1
 
     @classmethod
     def parse(cls, event_id: str) -> Self:
@@ -49,7 +51,9 @@ class Cursor:
         """The events for those fragments that are new and follow on without a gap."""
         for _, attempt, number, data in fragments:
             if number == 0 and (attempt, 0) >= (self.attempt, self.seen):
-                yield from self._begin(attempt, inherited=data.get("inherits", {}).get(str(self.attempt), 0))
+                inherits = data.get("inherits", {})
+                self.origin = min(map(int, inherits), default=max(attempt, 1))
+                yield from self._begin(attempt, inherited=inherits.get(str(self.attempt), 0))
             elif (attempt, number) == (self.attempt, self.seen):
                 self.seen += 1
                 yield self._event(KINDS[job.kind].event, public(data))

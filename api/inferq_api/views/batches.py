@@ -2,14 +2,18 @@
 
 import time
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from sqlalchemy import Connection
 
 from inferq_api.catalog import Catalog
 from inferq_api.views.pieces import in_pieces
+from inferq_api.views.responses import read_response
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Job, Json, Status
+from inferq_shared.protocol.kinds import RESPONSES_ENDPOINT
+from inferq_shared.protocol.responses.chat import in_own_terms
 from inferq_shared.store import batches, jobs, queues
 from inferq_shared.store.database import Database
 from inferq_shared.store.paging import Page
@@ -49,6 +53,8 @@ def result_lines(database: Database, batch: batches.Batch, statuses: Collection[
     while more:
         found, more = database.read(jobs.page, Page(_LINES_A_PAGE, after, ascending=True), batch_id=batch.id)
         wanted = jobs.with_results(database, (job for job in found if job.status in statuses))
+        if batch.endpoint == RESPONSES_ENDPOINT:
+            wanted = _as_responses(database, wanted)
         yield from in_pieces(jsontext.dump(_to_record(job)) + b"\n" for job in wanted)
         after = found[-1].id if found else None
 
@@ -69,6 +75,22 @@ def _progress(batch: batches.Batch) -> Json | None:
         return None
     rate = batch.succeeded / max(time.time() - (batch.entered_at["in_progress"] or 0), 1e-3)
     return {"lines_per_second": round(rate, 3), "seconds_left": round((batch.total - done) / rate)}
+
+
+def _as_responses(database: Database, found: Iterator[Job]) -> Iterator[Job]:
+    """A job that has been deleted meanwhile is left out."""
+    for job in found:
+        try:
+            if job.result:
+                job = replace(job, result=database.read(read_response, job))
+            elif job.error and job.attempts:
+                # Only a worker's error is about the chat request.
+                job = replace(job, error=in_own_terms(job.failure()).to_json())
+        except InferqError as error:
+            if error.code != "not_found":
+                raise
+        else:
+            yield job
 
 
 def _to_record(job: Job) -> Json:

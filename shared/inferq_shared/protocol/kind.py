@@ -17,6 +17,13 @@ R = TypeVar("R", bound=RequestBody)
 Content = str | Path | Sequence[str | Path]
 
 
+def parse_body(request_type: type[R], body: Any) -> R:
+    try:
+        return request_type.model_validate(body)
+    except ValidationError as error:
+        raise InferqError.from_validation(error.errors()) from None
+
+
 class JobKind(ABC, Generic[R]):
     name: ClassVar[Kind]
     # The OpenAI route, which is also a batch's endpoint.
@@ -34,10 +41,7 @@ class JobKind(ABC, Generic[R]):
     example: ClassVar[Json]
 
     def parse(self, body: Any) -> R:
-        try:
-            return self.request_type.model_validate(body)
-        except ValidationError as error:
-            raise InferqError.from_validation(error.errors()) from None
+        return parse_body(self.request_type, body)
 
     def validate(self, request: R) -> Kind:
         """The checks that parsing leaves out and that need no model. Returns the kind to store the job under."""

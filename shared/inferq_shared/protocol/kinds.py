@@ -12,6 +12,14 @@ CHAT, VISION, COMPLETION, IMAGE = ChatKind(), VisionKind(), CompletionKind(), Im
 KINDS: dict[Kind, JobKind[Any]] = {kind.name: kind for kind in (CHAT, VISION, COMPLETION, IMAGE)}
 # Of kinds that share an endpoint, the first takes its requests, and its `validate` tells them apart.
 ENDPOINTS = {kind.endpoint: next(k for k in KINDS.values() if k.endpoint == kind.endpoint) for kind in KINDS.values()}
+# The gateway translates its requests into chats.
+RESPONSES_ENDPOINT = "/v1/responses"
+ENDPOINTS[RESPONSES_ENDPOINT] = CHAT
+
+
+def endpoint_named(url: Any) -> str | None:
+    """The endpoint that a batch or one of its lines names. Azure leaves out /v1."""
+    return next((endpoint for endpoint in ENDPOINTS if url in (endpoint, endpoint.removeprefix("/v1"))), None)
 
 
 def kind_named(name: Kind) -> JobKind[Any]:

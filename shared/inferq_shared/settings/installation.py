@@ -4,7 +4,7 @@ import ipaddress
 import os
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork
+from pydantic import BaseModel, ConfigDict, Field, IPvAnyNetwork, field_validator
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings.model import ModelSettings
@@ -53,6 +53,16 @@ class Settings(Address):
     # What one supervisor's workers may take together: of RAM, and of each GPU. Too little, and models keep swapping.
     memory_budget_mb: int | None = Field(None, ge=1)
     vram_budget_mb: int | None = Field(None, ge=1)
+
+    @field_validator("models")
+    @classmethod
+    def _each_name_has_one_model(cls, models: dict[str, ModelSettings]) -> dict[str, ModelSettings]:
+        named = {name: name for name in models}
+        for name, model in models.items():
+            for alias in model.aliases:
+                if named.setdefault(alias, name) != name:
+                    raise ValueError(f"{alias!r}, an alias of {name}, already names {named[alias]}")
+        return models
 
     @property
     def broker_url(self) -> str:

@@ -16,6 +16,8 @@ from inferq_shared.settings.engines import ENGINES, PLUG_IN, EngineSpec
 STARTER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 # The device of a model that a running server computes.
 REMOTE = "remote"
+# A repository, and perhaps a quantisation's tag or a file in it. A relative path may look the same.
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+|/.+)?")
 
 
 class ModelSettings(BaseModel):
@@ -23,6 +25,8 @@ class ModelSettings(BaseModel):
 
     source: str
     engine: str = ""
+    # Further names for the same workers.
+    aliases: list[Annotated[str, Field(min_length=1)]] = []
     # One for every replica, or a list with an entry for each.
     device: str | Annotated[list[str], Field(min_length=1)] | None = None
     dtype: Literal["float32", "float16", "bfloat16"] | None = None
@@ -84,6 +88,12 @@ class ModelSettings(BaseModel):
     def possible_kinds(self) -> tuple[Kind, ...]:
         """What the model may take, as far as that is known without loading it."""
         return self.engine_spec.kinds(self)
+
+    @property
+    def hub_id(self) -> str | None:
+        """The model's name on the hub. With an adapter merged in, it is no longer the model that `source` names."""
+        source = self.adapter or self.source
+        return source if _HUB_ID.fullmatch(source) else None
 
     def device_of(self, replica: int = 0) -> str | None:
         return self.device[replica] if isinstance(self.device, list) else self.device

@@ -41,6 +41,7 @@ class NewBatch:
     completion_window: str = "24h"
     metadata: Json | None = None
     webhook_url: str | None = None
+    output_lifetime_s: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -17,20 +17,36 @@ File = Row[*tuple[Any, ...]]
 CHUNK_BYTES = 2**20
 _MOST_CHUNKS_A_SLICE = 4
 _ABANDONED_AFTER_S = 24 * 3600
+_VISIBLE = (files.c.state == "ready") & (files.c.expires_at.is_(None) | (files.c.expires_at > now()))
 
 
-def write(database: Database, file_id: str, owner: str, filename: str, purpose: str, content: Iterable[bytes]) -> None:
+def write(
+    database: Database,
+    file_id: str,
+    owner: str,
+    filename: str,
+    purpose: str,
+    content: Iterable[bytes],
+    lifetime_s: int | None = None,
+) -> None:
     """Store a file. It stays hidden until its state is set to ready."""
     with discarded_on_error(database, file_id):
-        for _ in write_in_steps(database, file_id, owner, filename, purpose, content):
+        for _ in write_in_steps(database, file_id, owner, filename, purpose, content, lifetime_s):
             pass
 
 
 def write_in_steps(
-    database: Database, file_id: str, owner: str, filename: str, purpose: str, content: Iterable[bytes]
+    database: Database,
+    file_id: str,
+    owner: str,
+    filename: str,
+    purpose: str,
+    content: Iterable[bytes],
+    lifetime_s: int | None,
 ) -> Iterator[None]:
     database.require_room()
     new = insert(files).values(id=file_id, state="writing", owner=owner, filename=filename, purpose=purpose)
+    new = new.values(expires_at=now() + lifetime_s if lifetime_s else None)
     database.write_under(Lock.INTAKE, lambda connection: connection.execute(new).close())
     chunk, numbers = bytearray(), itertools.count()
     for piece in itertools.chain(content, [None]):
@@ -71,15 +87,19 @@ def size(connection: Connection, file_id: str) -> int:
 
 
 def get(connection: Connection, file_id: str, owner: str) -> File:
-    file = connection.execute(select(files).where(files.c.id == file_id, files.c.state == "ready")).first()
+    file = connection.execute(select(files).where(files.c.id == file_id, _VISIBLE)).first()
     if file is None or file.owner != owner:
         raise not_found("file", file_id)
     return file
 
 
 def page(connection: Connection, page: Page, owner: str, purpose: str | None) -> tuple[list[File], bool]:
-    query = select(files).where(files.c.state == "ready", files.c.owner == owner)
+    query = select(files).where(_VISIBLE, files.c.owner == owner)
     return read_page(connection, query.where(files.c.purpose == purpose) if purpose else query, page)
+
+
+def publish(connection: Connection, file_id: str) -> File:
+    return connection.execute(update(files).where(files.c.id == file_id).values(state="ready").returning(files)).one()
 
 
 def set_state(connection: Connection, file_id: str, state: str) -> None:
@@ -93,10 +113,12 @@ def abandon(connection: Connection, file_ids: Collection[str]) -> None:
 
 
 def garbage(connection: Connection) -> list[str]:
-    """Deleted and half-written files that no batch still has to read."""
+    """Deleted, expired and half-written files that no batch still has to read."""
     abandoned = (files.c.state == "writing") & (files.c.created_at < now() - _ABANDONED_AFTER_S)
+    # `state || ''` keeps SQLite to the index by expiry.
+    expired = (files.c.state + "" == "ready") & (files.c.expires_at <= now())
     needed = select(batches.c.input_file_id).where(batches.c.status == "validating")
-    query = select(files.c.id).where((files.c.state == "deleted") | abandoned, files.c.id.not_in(needed))
+    query = select(files.c.id).where((files.c.state == "deleted") | abandoned | expired, files.c.id.not_in(needed))
     return list(connection.scalars(query))
 
 

@@ -1,4 +1,4 @@
-"""Deletes what is older than the operator wants kept."""
+"""Deletes what is older than the operator, or its caller, wants kept."""
 
 from sqlalchemy import Connection, or_, select, update
 
@@ -6,8 +6,13 @@ from inferq_shared.ids import first_id_at
 from inferq_shared.protocol.jobs import ENDED_BATCH_STATUSES
 from inferq_shared.store import batches as batch_store
 from inferq_shared.store import files as file_store
-from inferq_shared.store import transitions
+from inferq_shared.store import responses, transitions
 from inferq_shared.store.schema import batches, files, jobs, now
+
+
+def remove_unstored(connection: Connection, _: int, limit: int) -> int:
+    """A slice of the responses that were not to be stored, and that no gateway deleted as it answered."""
+    return transitions.remove_all(connection, responses.expired(connection, limit))
 
 
 def prune_some(connection: Connection, _: int, limit: int, keep_s: float) -> int:

@@ -100,6 +100,20 @@ requests = Table(
     Column("body", JSON, nullable=False),
 )
 
+# What a chat job that came through the Responses API has besides its chat request.
+responses = Table(
+    "responses",
+    metadata,
+    Column("job_id", Text, primary_key=True),
+    # For a single job that is not to be stored: when to delete it, if the gateway that answered has not.
+    Column("expires_at", Double),
+    # The request's fields, as the response repeats them.
+    Column("options", JSON, nullable=False),
+    # The whole conversation's items, so that no response depends on an earlier one. Null if it is not to be stored.
+    Column("input", NullableJson),
+    Index("responses_by_expiry", "expires_at"),
+)
+
 event_logs = Table(
     "event_logs",
     metadata,
@@ -115,6 +129,9 @@ images = Table(
     Column("png", LargeBinary, nullable=False),
 )
 
+# The tables whose rows are deleted with their job.
+OF_A_JOB = (requests, responses, event_logs, images)
+
 batches = Table(
     "batches",
     metadata,
@@ -129,6 +146,8 @@ batches = Table(
     Column("input_file_id", Text, nullable=False),
     Column("output_file_id", Text),
     Column("error_file_id", Text),
+    # How long those two files last. Null is for ever.
+    Column("output_lifetime_s", Integer),
     *(
         Column(name, BigInteger, nullable=False, default=0)
         for name in (
@@ -167,7 +186,9 @@ files = Table(
     Column("filename", JSON, nullable=False),
     Column("bytes", BigInteger, nullable=False, default=0),
     Column("created_at", Double, nullable=False, default=now()),
+    Column("expires_at", Double),
     Index("files_by_state", "state", "owner", "id"),
+    Index("files_by_expiry", "expires_at"),
 )
 
 file_chunks = Table(
@@ -212,6 +233,8 @@ supervisors = Table(
     Column("applied_command_at", Double, nullable=False),
     Column("error", NullableJson),
     Column("possible_kinds", JSON, nullable=False),
+    Column("aliases", JSON, nullable=False, server_default="[]"),
+    Column("hub_id", Text),
     Column("kinds", JSON, nullable=False),
     Column("device", Text),
     Column("memory_bytes", BigInteger),

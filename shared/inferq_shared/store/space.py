@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 _INCREMENTAL = 2
 # Fewer free pages than this are soon used again.
 _WORTH_RETURNING_PAGES = 256
-_LARGE_TABLES = "jobs, requests, event_logs, images, file_chunks"
+_LARGE_TABLES = "jobs, requests, responses, event_logs, images, file_chunks"
 
 
 def enable_incremental_vacuum(connection: Connection, path: Path) -> None:

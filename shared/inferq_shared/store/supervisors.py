@@ -25,8 +25,10 @@ class SupervisorRecord:
     applied_command_at: float = 0
     # Why the model could not be loaded. It stays while loading is tried again.
     error: str | None = None
-    # By the model's settings.
+    # These three are by the model's settings.
     possible_kinds: list[Kind] = field(default_factory=list)
+    aliases: list[str] = field(default_factory=list)
+    hub_id: str | None = None
     # These four are what a worker last reported.
     kinds: list[Kind] = field(default_factory=list)
     device: str | None = None

@@ -17,11 +17,12 @@ from inferq_shared.protocol.jobs import (
     Outcome,
     Status,
 )
-from inferq_shared.store import outputs, webhooks
+from inferq_shared.protocol.responses.response import ResponseRecord
+from inferq_shared.store import outputs, responses, webhooks
 from inferq_shared.store.counters import Increments
 from inferq_shared.store.jobs import JOB_COLUMNS, get, requests_of
 from inferq_shared.store.queues import held_back
-from inferq_shared.store.schema import batches, event_logs, images, jobs, now, requests
+from inferq_shared.store.schema import OF_A_JOB, batches, jobs, now, requests
 from inferq_shared.store.suspects import MAX_SOLO_CRASHES, Suspicion, after_loss
 
 # A job with a large request takes as much of a worker as several jobs do, which bounds the worker's memory.
@@ -63,6 +64,7 @@ class NewJob:
     webhook_url: str | None = None
     wait_for_model: bool = True
     idempotency: Idempotency | None = None
+    response: ResponseRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -76,6 +78,7 @@ class Line:
     request: Json | None = None
     width: int = 1
     error: Json | None = None
+    response: ResponseRecord | None = None
 
 
 class Claim(NamedTuple):
@@ -118,6 +121,7 @@ def submit(connection: Connection, new_jobs: Sequence[NewJob]) -> list[Job]:
     if rows:
         stored = {row.id: Job(*row) for row in connection.execute(_INSERT, rows)}
         connection.execute(insert(requests), bodies)
+        responses.add(connection, {new.id: new.response for new in new_jobs if new.id in stored}, of_batch=False)
     found = (
         stored.get(n.id) or (n.idempotency and submitted_earlier(connection, n.owner, n.idempotency)) for n in new_jobs
     )
@@ -129,10 +133,11 @@ def submit_lines(
 ) -> None:
     """Store a batch's lines, by job id. Those that were refused end at once, and count as failed jobs do."""
     new = insert(jobs).values(priority=BATCH_PRIORITY, batch_id=batch_id, owner=owner, created_at=created_at)
-    rows = [{"id": job_id, **{n: v for n, v in vars(line).items() if n != "request"}} for job_id, line in lines.items()]
+    rows = [{"id": job_id, **{n: v for n, v in vars(line).items() if n in jobs.c}} for job_id, line in lines.items()]
     if queued := [row for row in rows if not row["error"]]:
         connection.execute(new.values(status="queued"), queued)
         connection.execute(insert(requests), [{"job_id": r["id"], "body": lines[r["id"]].request} for r in queued])
+        responses.add(connection, {job_id: line.response for job_id, line in lines.items()}, of_batch=True)
     if failed := [row for row in rows if row["error"]]:
         connection.execute(new.values(status="failed", finished_at=now()), failed)
         increments = Increments()
@@ -253,7 +258,7 @@ def remove(connection: Connection, job_id: str, owner: str) -> Job:
 
 
 def remove_all(connection: Connection, job_ids: Collection[str]) -> int:
-    for table in (requests, event_logs, images):
+    for table in OF_A_JOB:
         connection.execute(delete(table).where(table.c.job_id.in_(job_ids)))
     return connection.execute(delete(jobs).where(jobs.c.id.in_(job_ids))).rowcount
 
@@ -269,7 +274,7 @@ def end(
     increments = Increments()
     for row in rows:
         increments.add_ending(row.model, row.batch_id, status, error_json)
-        webhooks.enqueue(connection, row.webhook_url, row.owner, f"job.{status}", row.id)
+        webhooks.enqueue_for_job(connection, row.webhook_url, row.owner, row.id, status)
     increments.save(connection)
     return [row.id for row in rows]
 
@@ -277,10 +282,11 @@ def end(
 def _store_endings(connection: Connection, outcomes: Sequence[Outcome]) -> None:
     rows, increments = [], Increments()
     for outcome in outcomes:
-        job, status = outcome.job, "succeeded" if outcome.result else "failed"
+        job = outcome.job
+        status: Status = "succeeded" if outcome.result else "failed"
         values = {name: getattr(outcome, name) for name in ("result", "error", "tokens_per_second", "answer_key")}
         rows.append({"job_id": job.id, "status": status, **values})
-        webhooks.enqueue(connection, job.webhook_url, job.owner, f"job.{status}", job.id)
+        webhooks.enqueue_for_job(connection, job.webhook_url, job.owner, job.id, status, outcome.result)
         increments.add_outcome(outcome)
     connection.execute(_FINISH, rows)
     outputs.save(connection, outcomes)

@@ -8,6 +8,10 @@ from typing import Any
 from sqlalchemy import Connection, Row, delete, insert, select, update
 
 from inferq_shared.ids import new_id
+from inferq_shared.protocol.jobs import Json, Status
+from inferq_shared.protocol.responses.ids import response_id_of
+from inferq_shared.protocol.responses.response import response_status
+from inferq_shared.store import responses
 from inferq_shared.store.schema import now, webhook_secrets, webhooks
 
 Webhook = Row[*tuple[Any, ...]]
@@ -17,6 +21,16 @@ def enqueue(connection: Connection, url: str | None, owner: str, event: str, sub
     if url:
         values = {"id": new_id("evt_"), "url": url, "owner": owner, "event": event, "subject_id": subject_id}
         connection.execute(insert(webhooks), values)
+
+
+def enqueue_for_job(
+    connection: Connection, url: str | None, owner: str, job_id: str, status: Status, result: Json | None = None
+) -> None:
+    """A job that is a response is announced as one."""
+    if url and responses.exists(connection, job_id):
+        enqueue(connection, url, owner, f"response.{response_status(status, result)}", response_id_of(job_id))
+    else:
+        enqueue(connection, url, owner, f"job.{status}", job_id)
 
 
 def any_due(connection: Connection) -> bool:

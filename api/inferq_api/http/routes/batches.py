@@ -9,12 +9,13 @@ from pydantic import Field, field_validator
 from inferq_api.gateway import Gateway
 from inferq_api.http.bodies import JsonRoute
 from inferq_api.http.dependencies import IdempotencyKey, Owner, Paging, TheGateway
+from inferq_api.http.expiry import ExpiresAfter
 from inferq_api.http.replies import Reply, deleted_reply, list_reply
-from inferq_api.submission import Metadata, WebhookUrl
 from inferq_api.views.batches import batch_to_json, result_lines, why_waiting
 from inferq_shared.protocol.body import Body
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.protocol.kinds import ENDPOINTS
+from inferq_shared.protocol.kinds import ENDPOINTS, endpoint_named
+from inferq_shared.protocol.options import Metadata, WebhookUrl
 from inferq_shared.store import batches
 
 router = APIRouter(prefix="/v1/batches", route_class=JsonRoute)
@@ -29,18 +30,21 @@ class BatchRequest(Body):
     completion_window: str = Field("24h", pattern=r"^\w{1,16}$", description="Stored only: a batch never expires.")
     metadata: Metadata | None = None
     webhook_url: WebhookUrl | None = None
+    output_expires_after: ExpiresAfter | None = None
 
     @field_validator("endpoint")
     @classmethod
-    def _served(cls, endpoint: str) -> str:
-        if endpoint not in ENDPOINTS:
+    def _served(cls, url: str) -> str:
+        if not (endpoint := endpoint_named(url)):
             raise ValueError(f"expected one of {', '.join(ENDPOINTS)}")
         return endpoint
 
 
 @router.post("")
 def create_batch(gateway: TheGateway, owner: Owner, new: BatchRequest, idempotency_key: IdempotencyKey = None) -> Reply:
-    batch = gateway.submitter.create_batch(batches.NewBatch(owner, **new.model_dump()), idempotency_key)
+    fields = new.model_dump(exclude={"output_expires_after"})
+    fields["output_lifetime_s"] = new.output_expires_after and new.output_expires_after.seconds
+    batch = gateway.submitter.create_batch(batches.NewBatch(owner, **fields), idempotency_key)
     gateway.bulk_work.wake()
     return Reply(batch_to_json(batch))
 

@@ -1,6 +1,5 @@
 """OpenAI's chat and text completions."""
 
-import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from contextlib import aclosing
 from functools import partial
@@ -9,7 +8,7 @@ from fastapi import APIRouter, Request, Response
 
 from inferq_api.gateway import Gateway
 from inferq_api.http.bodies import JsonRoute
-from inferq_api.http.calls import Respond, call, collect, refusal
+from inferq_api.http.calls import Respond, await_acceptance, call, collect, refusal
 from inferq_api.http.dependencies import IdempotencyKey, TheGateway
 from inferq_api.http.replies import event_stream
 from inferq_api.streams.hub import Hub
@@ -21,10 +20,6 @@ from inferq_shared.protocol.kinds import CHAT, COMPLETION, text_kind
 from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest
 
 router = APIRouter(route_class=JsonRoute)
-
-# Only a worker can tell that a prompt is too long, so a stream's status line waits for one to look. It cannot
-# wait for ever: proxies give up on a silent response, nginx after 60 s.
-_ACCEPTANCE_WAIT_S = 20
 
 
 @router.post(CHAT.endpoint)
@@ -51,20 +46,14 @@ async def _complete(
 
 
 async def _stream(hub: Hub, _: Request, job: Job, include_usage: bool) -> Response:
-    chunks = _chunks(hub, job, include_usage)
-    first = asyncio.ensure_future(anext(chunks))
     try:
-        await asyncio.wait([first], timeout=_ACCEPTANCE_WAIT_S)
-    except asyncio.CancelledError:
-        first.cancel()
-        raise
-    if first.done() and isinstance(error := first.exception(), InferqError):
+        chunks = (await await_acceptance(_chunks(hub, job, include_usage)))[1]
+    except InferqError as error:
         return refusal(error)
 
     async def events() -> AsyncIterator[Json]:
         try:
             async with aclosing(chunks):
-                yield _event(await first)
                 async for chunk in chunks:
                     yield _event(chunk)
         except InferqError as error:

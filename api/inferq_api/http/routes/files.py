@@ -1,13 +1,14 @@
 """/v1/files"""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Form, Query, UploadFile
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from inferq_api.http.bodies import UploadRoute
 from inferq_api.http.dependencies import Owner, TheGateway
+from inferq_api.http.expiry import Anchor, LifetimeSeconds
 from inferq_api.http.replies import Reply, deleted_reply, list_reply
 from inferq_shared.errors import InferqError
 from inferq_shared.ids import new_id
@@ -24,6 +25,15 @@ class Upload(BaseModel):
 
     file: UploadFile
     purpose: Literal["batch"]
+    # The openai package's spelling of an object in a form.
+    anchor: Anchor | None = Field(None, alias="expires_after[anchor]")
+    lifetime_s: LifetimeSeconds | None = Field(None, alias="expires_after[seconds]")
+
+    @model_validator(mode="after")
+    def _anchor_has_seconds(self) -> Self:
+        if self.anchor and not self.lifetime_s:
+            raise ValueError("expires_after[seconds] is required")
+        return self
 
 
 @router.post("")
@@ -33,15 +43,14 @@ def upload_file(
     if (upload.file.size or 0) > MAX_FILE_BYTES:
         raise too_large("file", MAX_FILE_BYTES)
     content = iter(lambda: upload.file.file.read(files.CHUNK_BYTES), b"")
-    file_id = new_id("file-")
+    file_id, name = new_id("file-"), upload.file.filename or "upload"
     try:
-        files.write(gateway.database, file_id, owner, upload.file.filename or "upload", upload.purpose, content)
+        files.write(gateway.database, file_id, owner, name, upload.purpose, content, upload.lifetime_s)
     except InferqError:
         # To erase the part that was stored.
         gateway.bulk_work.wake()
         raise
-    gateway.database.write(files.set_state, file_id, "ready")
-    return get_file(gateway, owner, file_id)
+    return Reply(_to_json(gateway.database.write(files.publish, file_id)))
 
 
 @router.get("")
@@ -83,7 +92,7 @@ def _to_json(file: files.File) -> Json:
         "object": "file",
         "bytes": file.bytes,
         "created_at": int(file.created_at),
-        "expires_at": None,
+        "expires_at": file.expires_at and int(file.expires_at),
         "filename": file.filename,
         "purpose": file.purpose,
         "status": "processed",

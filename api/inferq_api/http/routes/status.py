@@ -91,6 +91,7 @@ def _model(catalog: Catalog, name: str) -> Json:
         "object": "model",
         "created": 0,
         "owned_by": "inferq",
+        "aliases": catalog.aliases(name),
         "state": catalog.state(name),
         "resident": catalog.resident(name),
         "kinds": catalog.kinds(name),

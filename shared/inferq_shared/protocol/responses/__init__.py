@@ -1,0 +1,1 @@
+"""The Responses API, as a translation to and from chat jobs."""
