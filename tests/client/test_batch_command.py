@@ -15,7 +15,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from harness import INFERQ, environment, free_port, inferq, jsonl, line, until
+from harness import INFERQ, ask, environment, free_port, inferq, jsonl, line, until
 from inferq.batch import parts
 from inferq.batch.inputs import source_for
 from inferq.batch.pending import load_pending
@@ -90,6 +90,13 @@ def test_an_openai_file_gives_answers_and_errors_in_input_order(stack, tmp_path)
     assert [record["custom_id"] for record in records] == [str(30 - n) for n in range(30)]
     assert [bool(record["error"]) for record in records] == [n % 7 == 3 for n in range(30)]
     assert (done.returncode, "26 of 30" in done.stderr, "top_p" in done.stderr) == (1, True, True)
+
+
+def test_an_openai_file_may_ask_for_responses(batch, tmp_path):
+    (tmp_path / "in.jsonl").write_bytes(jsonl([line(1, ask("yes"), "/v1/responses")]))
+    batch("in.jsonl", "out.jsonl")
+    (message,) = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]["output"]
+    assert message["content"][0]["text"] == "yes"
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
