@@ -8,7 +8,7 @@ from pathlib import Path
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.custom_ids import CustomIds
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.protocol.kinds import CHAT, ENDPOINTS
+from inferq_shared.protocol.kinds import CHAT, endpoint_named
 from inferq_shared.tables.formats.records import objects
 from inferq_shared.tables.options import BatchOptions
 from inferq_shared.tables.source import Failures, LineKeys, RecordOf, SourceLine
@@ -52,8 +52,8 @@ class RequestFile:
             raise InferqError("The results of an OpenAI batch file are JSON Lines. Name a .jsonl file as the output.")
         self._options = options
         self.settings: Json = {}
-        urls = (str(record.get("url")) for *_, record in _objects(options))
-        self.endpoint = next((url for url in urls if url in ENDPOINTS), CHAT.endpoint)
+        urls = (record.get("url") for *_, record in _objects(options))
+        self.endpoint = next(filter(None, map(endpoint_named, urls)), CHAT.endpoint)
         # A gateway sees one part of a long file at a time, and so could not find these before any line runs.
         custom_ids = CustomIds()
         for number, _, record in _objects(options):
@@ -72,7 +72,8 @@ class RequestFile:
         for *_, record in itertools.islice(_objects(self._options), self._options.limit):
             body = record["body"] if isinstance(record.get("body"), dict) else {}
             given = body.get("messages")
-            messages = given if isinstance(given, list) else [{"role": "user", "content": body.get("prompt")}]
+            prompt = body.get("prompt", body.get("input"))
+            messages = given if isinstance(given, list) else [{"role": "user", "content": prompt}]
             yield {
                 "row": record["custom_id"],
                 "picture": None,
