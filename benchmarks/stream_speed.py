@@ -16,8 +16,6 @@ import workloads
 from inferq_worker.machine.cpus import usable_cores
 from workloads import SMALLEST_MODEL
 
-RUNS = 3
-
 
 def measure(client: OpenAI, body: workloads.Body) -> tuple[float, float]:
     times, tokens = [], 0
@@ -34,21 +32,24 @@ def measure(client: OpenAI, body: workloads.Body) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default=SMALLEST_MODEL, help="a hub id or a folder")
-    model = parser.parse_args().model
-    gguf = llama_source.gguf(model, "q8_0")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--only", nargs="+", metavar="SERVER", help="rows of the table")
+    args = parser.parse_args()
+    gguf, flags = partial(llama_source.gguf, args.model), ["-t", str(usable_cores()), "-np", "1"]
     starts = {
-        "llama-server": partial(servers.llama_server, gguf, ["-t", str(usable_cores()), "-np", "1"]),
-        "inferq, llama-cpp engine": partial(servers.inferq, "model", source=gguf),
-        "inferq, transformers": partial(servers.inferq, "model", source=model),
+        "llama-q8": lambda: servers.llama_server(gguf("q8_0"), flags),
+        "inferq-gguf": lambda: servers.inferq("model", source=gguf("q8_0")),
+        "inferq-int8": partial(servers.inferq, "model", source=args.model, int8=True),
+        "llama-f16": lambda: servers.llama_server(gguf("f16"), flags),
+        "inferq": partial(servers.inferq, "model", source=args.model),
     }
     rng = random.Random(0)
     warm_up, *bodies = workloads.chat(workloads.Prose(" ".join(topics.values()), rng), rng, scale=0.15)
     results = defaultdict(list)
-    for _ in range(RUNS):
-        for name, start in starts.items():
-            with start() as client:
-                measure(client, warm_up)
-                results[name] += [measure(client, body) for body in bodies]
+    for name in (args.only or list(starts)) * args.runs:
+        with starts[name]() as client:
+            measure(client, warm_up | {"max_tokens": 8})
+            results[name] += [measure(client, body) for body in bodies]
     print("| Server | First token | Tokens a second |\n|---|---|---|")
     for name, pairs in results.items():
         first_s, rate = map(statistics.median, zip(*pairs, strict=True))

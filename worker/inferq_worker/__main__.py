@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import signal
@@ -32,6 +33,8 @@ log = logging.getLogger("inferq_worker")
 
 def main(name: str, replica: int, worker_id: str) -> None:
     keep_freed_memory()
+    # A model's libraries make millions of lasting objects as they are imported, and collecting among them is slow.
+    gc.set_threshold(200_000)
     start_clock()
     settings = inherited_settings()
     redis = connect_redis(settings.broker_url)

@@ -19,6 +19,7 @@ from inferq_worker.engines.hf.blocks import Blocks, Scoring
 from inferq_worker.engines.hf.fused import FusedLayers
 from inferq_worker.engines.hf.step import cache_array
 from inferq_worker.engines.kernels import recurrence
+from inferq_worker.engines.kernels.activations import gelu_tanh
 from inferq_worker.engines.kernels.attention import attend
 from inferq_worker.engines.kernels.microkernel import HAS_INTEGER_PRODUCTS
 from inferq_worker.engines.kernels.plan import plan_attention
@@ -108,6 +109,12 @@ def test_a_sequence_that_is_not_finite_spoils_only_itself(in_integers):
     memory[[spans[1].cells[31], spans[2].cells[31]], :, 0] = torch.nan
     output = attend(query.numpy(), by_head(memory), 1.0, 0.0, NO_SINKS, plan_attention(spans, 2, Mask(), in_integers))
     assert np.isfinite(output).all(axis=(1, 2)).tolist() == [True, False, False, False, False, True, True, True]
+
+
+def test_gelu_equals_the_formula():
+    rows = torch.cat([torch.linspace(-30, 30, 1597), torch.tensor([1e20, -1e10, torch.nan])]).view(-1, 32)
+    expected = torch.nn.functional.gelu(rows, approximate="tanh")
+    torch.testing.assert_close(torch.from_numpy(gelu_tanh(rows.numpy())), expected, equal_nan=True)
 
 
 @given(st.lists(st.sampled_from([1, 2, 9]), min_size=1, max_size=3), st.booleans(), st.integers(1, 4))

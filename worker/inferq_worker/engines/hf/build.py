@@ -11,7 +11,7 @@ import torch
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines import kernels
-from inferq_worker.engines.base import Engine, Vocabulary
+from inferq_worker.engines.base import Engine, Feed, Vocabulary
 from inferq_worker.engines.common import torch_devices
 from inferq_worker.engines.common.sizing import fitted_context, kv_budget_bytes, wanted_context
 from inferq_worker.engines.hf import attention, tower
@@ -92,6 +92,9 @@ def _speed_up_on_cpu(
     if fusable:
         fuse_layers(model, calls)
     engine.shortlist = lambda feeds, temperatures: shortlists(engine.feed(feeds), temperatures)
+    # Kernels compile at their first call, which should not be a job's.
+    engine.shortlist([Feed(0, 0, [10], 1)], [1])
+    engine.free(0)
 
 
 def _read(checkpoint: Checkpoint, processor: Any) -> tuple[Any, HfVision | None, Survey]:
@@ -117,8 +120,8 @@ def _pack(model: Any, vision: HfVision | None, survey: Survey, wanted: int) -> t
     """Make the model take packed batches, or raise. Returns its attention calls, and the memory of a trial."""
     calls = survey.attention_calls(wanted)
     set_text_attention(model, attention.IMPLEMENTATION)
-    if vision and _compiles(model) and model.config.vision_config._attn_implementation == "sdpa":
-        model.set_attn_implementation({"vision_config": tower.ROUNDED if is_packed(model) else tower.EXACT})
+    if vision and _compiles(model):
+        tower.speed_up(model)
     rotate_by_sequence(model)
 
     def trial() -> Memory:

@@ -1,20 +1,44 @@
-"""A vision tower's attention, in which every patch sees every other, through the CPU kernel."""
+"""A vision tower on the CPU's kernels. In its attention every patch sees every other."""
 
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn import functional
 from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.activations import GELUTanh
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
 from inferq_worker.engines.common.spans import Part
+from inferq_worker.engines.hf.precision import is_packed
 from inferq_worker.engines.hf.step import runs_compiled
 from inferq_worker.engines.kernels import exact
 
-EXACT, ROUNDED = "inferq_tower", "inferq_tower_rounded"
+_EXACT, _ROUNDED = "inferq_tower", "inferq_tower_rounded"
+
+
+def speed_up(model: Any) -> None:
+    if model.config.vision_config._attn_implementation == "sdpa":
+        model.set_attn_implementation({"vision_config": _ROUNDED if is_packed(model) else _EXACT})
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d):
+            # Its patches then lie row by row. Otherwise every layer's residual would be transposed, and copied.
+            module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
+        elif isinstance(module, GELUTanh):
+            module.act = _gelu_tanh
+            _gelu_tanh(torch.zeros(64))
+
+
+def _gelu_tanh(rows: Tensor) -> Tensor:
+    from inferq_worker.engines.kernels.activations import gelu_tanh
+    from inferq_worker.engines.kernels.vectors import LANES
+
+    if rows.shape[-1] % LANES:
+        return functional.gelu(rows, approximate="tanh")
+    return torch.from_numpy(gelu_tanh(rows.reshape(-1, rows.shape[-1]).contiguous().numpy())).view(rows.shape)
 
 
 @lru_cache(maxsize=4)
@@ -51,6 +75,6 @@ def _attention(
     return torch.from_numpy(np.stack(outputs)), None
 
 
-for _name in (EXACT, ROUNDED):
-    AttentionInterface.register(_name, partial(_attention, _name == ROUNDED))
+for _name in (_EXACT, _ROUNDED):
+    AttentionInterface.register(_name, partial(_attention, _name == _ROUNDED))
     AttentionMaskInterface.register(_name, sdpa_mask)

@@ -9,7 +9,7 @@ import numpy as np
 
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.kernels.compiler import inner, parallel
-from inferq_worker.engines.kernels.microkernel import PANEL, tile_product, tiles_for
+from inferq_worker.engines.kernels.microkernel import PANEL, tile_product
 from inferq_worker.engines.kernels.plan import AttentionPlan
 from inferq_worker.engines.kernels.quantize import LEAST_SCALE, LONG_LENGTH, SHORT_LENGTH, scale_of
 from inferq_worker.engines.kernels.vectors import (
@@ -33,6 +33,8 @@ from inferq_worker.engines.kernels.vectors import (
 MAX_WIDTH = 1024
 LOWEST = -1e30
 _BLOCK_KEYS = 64
+# It divides every head's size.
+_TILE_ROWS = max(4, LANES // 2)
 # From one cell of a block to the next. The odd line spreads cells over the cache.
 _STRIDE = MAX_WIDTH + 16
 # A block's largest weight as an integer, and the length of a column of values that keeps their product within 32 bits.
@@ -44,18 +46,15 @@ _START, _END, _SCALE, _MAXIMUM, _REFERENCE, _DENOMINATOR, _SOFTMAX_SIZE = range(
 
 
 def _block_product(row_stride: int, word_stride: int) -> Any:
-    add_tile = tile_product(row_stride, word_stride)
+    add_tile = tile_product(row_stride, word_stride, [_TILE_ROWS])
 
     def add_block(sums: Floats, rows: Floats, scales: Floats, columns: Floats, words: int, in_integers: bool) -> None:
-        (tiles, size, longer), row = tiles_for(len(scales)), 0
-        for tile in range(tiles):
-            end = row + size + (tile < longer)
-            operands = sums[row * PANEL :], rows[row * row_stride :], scales[row:end]
+        for row in range(0, len(scales), _TILE_ROWS):
+            operands = sums[row * PANEL :], rows[row * row_stride :], scales[row : row + _TILE_ROWS]
             if in_integers:
                 add_tile(*operands, columns.view(np.int16), words, None)
             else:
                 add_tile(*operands, columns, words, None)
-            row = end
 
     return inner(add_block)
 
@@ -100,9 +99,11 @@ def attend_tiles(
         for panel in range(panels):
             keys = min(_BLOCK_KEYS, plan.ends[partials[min(count, (panel + 1) * PANEL) - 1]] - start)
             if keys > 0:
-                own, weights = state[panel], scores[: (keys + keys % 2) * PANEL]
+                # The scores of the padding are masked, whatever they are.
+                own, padded = state[panel], -(-keys // _TILE_ROWS) * _TILE_ROWS
+                weights = scores[: padded * PANEL]
                 _clear(weights)
-                _add_scores(weights, block, key_scales[:keys], own, words, in_integers)
+                _add_scores(weights, block, key_scales[:padded], own, words, in_integers)
                 _to_weights(weights, start - begin, cap, own[softmax:], own[outputs:softmax], in_integers)
                 depth = (keys + 1) // 2 if in_integers else keys
                 _add_values(own[outputs:], block[size:], value_scales, weights, depth, in_integers)

@@ -28,6 +28,8 @@ numba.config.CACHE_DIR = str(user_cache_path("inferq") / "kernels" / hashlib.sha
 # numba's own threads would be a second pool, and each pool spins on the cores while the other works.
 for _name in ("GOMP_parallel", "omp_get_max_threads"):
     binding.add_symbol(_name, ctypes.cast(ctypes.CDLL(torch._C.__file__)[_name], ctypes.c_void_p).value)
+# Most loops here are a few registers long. Unrolled, they run no faster, and take twice as long to compile.
+binding.set_option("", "-unroll-runtime=false")
 thread_count = types.ExternalFunction("omp_get_max_threads", types.intc())
 
 

@@ -9,15 +9,15 @@ word with each of a register's columns. The columns' type chooses the instructio
     uint8     times 8-bit rows, with VNNI, which wants one side unsigned
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from inferq_worker.engines.kernels.compiler import call, inner, primitive
-from inferq_worker.engines.kernels.vectors import FEATURES, FLOATS, INTEGERS, LANES, broadcast
+from inferq_worker.engines.kernels.compiler import call, primitive
+from inferq_worker.engines.kernels.vectors import FEATURES, FLOATS, INTEGERS, LANES, broadcast, emit_prefetch
 
 HAS_INTEGER_PRODUCTS = ("+avx512bw" if LANES == 16 else "+avx2") in FEATURES
 HAS_VNNI = "+avx512vnni" in FEATURES
@@ -37,12 +37,12 @@ class _Layout(NamedTuple):
     word_stride: int
 
 
-def tile_product(row_stride: int, word_stride: int) -> Callable[..., None]:
+def tile_product(row_stride: int, word_stride: int, counts: Sequence[int]) -> Callable[..., None]:
     """Compiles `add_tile(sums, rows, scales, columns, words, prefetch)` for rows in this layout.
 
-    It does sums[r] += scales[r] * (rows[r] @ columns) for each of up to TILE_ROWS scales. `sums` is [rows, PANEL] and
-    `columns` is [words, PANEL, a word]. Unless `prefetch` is None, step k asks for the columns that lie
-    `prefetch[0] + k * prefetch[1]` bytes on, and for a share of the next tile's rows.
+    It does sums[r] += scales[r] * (rows[r] @ columns), for a number of scales that is one of `counts`. `sums` is
+    [rows, PANEL] and `columns` is [words, PANEL, a word]. Unless `prefetch` is None, step k asks for the columns that
+    lie `prefetch[0] + k * prefetch[1]` bytes on, and for a share of the next tile's rows.
     """
 
     @primitive
@@ -53,7 +53,7 @@ def tile_product(row_stride: int, word_stride: int) -> Callable[..., None]:
             tile = _Tile(builder, _Layout(row_stride, word_stride), columns.dtype, [array.data for array in arrays])
             done = builder.append_basic_block()
             switch = builder.switch(builder.extract_value(arrays[2].shape, 0), done)
-            for count in range(1, TILE_ROWS + 1):
+            for count in counts:
                 switch.add_case(count, case := builder.append_basic_block())
                 builder.position_at_end(case)
                 tile.emit(count, values[4], ahead)
@@ -63,13 +63,6 @@ def tile_product(row_stride: int, word_stride: int) -> Callable[..., None]:
         return types.none(sums, rows, scales, columns, types.intp, prefetch), emit
 
     return add_tile
-
-
-@inner
-def tiles_for(rows: int) -> tuple[int, int, int]:
-    """Rows are dealt evenly. Returns how many tiles there are, their rows, and how many tiles have one more."""
-    tiles = -(-rows // TILE_ROWS)
-    return tiles, rows // tiles, rows % tiles
 
 
 class _Tile:
@@ -123,13 +116,13 @@ class _Tile:
     def _prefetch(self, count: int, word: Any, start: Any, stride: Any) -> None:
         builder, byte = self._builder, ir.IntType(8)
         lines = range(0, PANEL * (2 if self._dtype == types.int8 else 4), _LINE_BYTES)
-        places = [self._at(self._columns, byte, builder.add(start, builder.mul(word, stride)), line) for line in lines]
+        offset = builder.add(start, builder.mul(word, stride))
+        # More requests can be on their way from memory to the second-level cache than to the first.
+        for line in lines:
+            emit_prefetch(builder, self._at(self._columns, byte, offset, line), level=2)
         if count > TILE_ROWS // 2:
             share = builder.mul(word, _SIZE(4 * count))
-            places.append(self._at(self._rows, byte, share, 4 * count * self._layout.row_stride))
-        for place in places:
-            read, first_level, data = (ir.IntType(32)(hint) for hint in (0, 3, 1))
-            call(builder, "llvm.prefetch.p0", ir.VoidType(), place, read, first_level, data)
+            emit_prefetch(builder, self._at(self._rows, byte, share, 4 * count * self._layout.row_stride), level=1)
 
     def _at(self, pointer: Any, pointee: Any, index: Any, constant: int = 0) -> Any:
         builder = self._builder

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.kernels.compiler import inner, kernel, parallel, thread_count
-from inferq_worker.engines.kernels.microkernel import PANEL, tile_product, tiles_for
+from inferq_worker.engines.kernels.microkernel import PANEL, TILE_ROWS, tile_product
 from inferq_worker.engines.kernels.quantize import BLOCK_WORDS, Integers, quantize_rows
 from inferq_worker.engines.kernels.rows import tasks_for
 from inferq_worker.engines.kernels.vectors import LANES, Floats, full, load, scratch, silu, store
@@ -19,7 +19,7 @@ _TASK_ROWS = 144
 _TASK_BYTES = 2**21
 _PREFETCH_BYTES = 4096
 
-_add_tile = tile_product(BLOCK_WORDS, 1)
+_add_tile = tile_product(BLOCK_WORDS, 1, range(1, TILE_ROWS + 1))
 
 
 class Matrices(NamedTuple):
@@ -109,7 +109,8 @@ def _multiply(
 def _multiply_panel(integers: Integers, scales: Floats, first: int, last: int, panel: Integers, sums: Floats) -> None:
     for i in range(0, len(sums), LANES):
         store(sums, i, full(0))
-    tiles, size, longer = tiles_for(last - first)
+    tiles = -(-(last - first) // TILE_ROWS)
+    size, longer = divmod(last - first, tiles)
     # The tiles share the prefetching of later weights, so that memory is read at an even pace.
     stride = -(-panel.strides[0] // tiles)
     for term, block in np.ndindex(scales.shape[:2]):

@@ -116,12 +116,15 @@ def spread(_: Any, array: Any, place: Any) -> Any:
     return _VECTOR(array, types.intp), emit
 
 
+def emit_prefetch(builder: Any, place: Any, level: int) -> None:
+    read, locality, data = (ir.IntType(32)(number) for number in (0, 4 - level, 1))
+    call(builder, "llvm.prefetch.p0", ir.VoidType(), place, read, locality, data)
+
+
 @primitive
 def prefetch(_: Any, array: Any, place: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> None:
-        place = address(context, builder, signature, values, ir.IntType(8))
-        read, second_level, data = (ir.IntType(32)(number) for number in (0, 2, 1))
-        call(builder, "llvm.prefetch.p0", ir.VoidType(), place, read, second_level, data)
+        emit_prefetch(builder, address(context, builder, signature, values, ir.IntType(8)), level=2)
 
     return types.none(array, types.intp), emit
 
@@ -266,8 +269,13 @@ def highest(numbers: Floats) -> float:
 
 
 @inner
+def sigmoid(x: Any) -> Any:
+    return full(1) / (full(1) + exp2(larger(x, full(-60)) * full(-np.log2(np.e))))
+
+
+@inner
 def silu(x: Any) -> Any:
-    return x / (full(1) + exp2(larger(x, full(-60)) * full(-np.log2(np.e))))
+    return x * sigmoid(x)
 
 
 @inner
