@@ -19,6 +19,7 @@ import drive
 import llama_source
 import servers
 import workloads
+from inferq_worker.engines.kernels.vectors import LANES
 from inferq_worker.machine.cpus import usable_cores
 from workloads import SMALLEST_MODEL
 
@@ -29,6 +30,10 @@ TUNED = {
     "extract": (16, ""),
     "rewrite": (24, ""),
     "chat": (32, ""),
+}
+TUNED_FOR_AVX2 = TUNED | {
+    "rewrite": (8, "--spec-type ngram-simple --spec-ngram-simple-size-n 4 --spec-ngram-simple-size-m 8"),
+    "chat": (16, ""),
 }
 # It shares a hybrid's prefix only from a checkpoint. It saves one a micro-batch before the prompt's end, and one at the
 # user's turn if it knows the template.
@@ -53,7 +58,7 @@ def contenders(model: str, workload: str) -> dict[str, Contender]:
     """Each takes a batch file. Models are converted only for the contenders that run."""
     config = Path(model) / "config.json"
     is_hybrid = config.exists() and "linear_attention" in config.read_text()
-    slots, flags = (TUNED_FOR_HYBRIDS if is_hybrid else TUNED).get(workload, (1, ""))
+    slots, flags = (TUNED_FOR_HYBRIDS if is_hybrid else TUNED if LANES == 16 else TUNED_FOR_AVX2).get(workload, (1, ""))
 
     def gguf() -> dict[str, Path]:
         projector = {"mmproj": llama_source.gguf(model, "f16", "--mmproj")} if workload == "vision" else {}

@@ -49,7 +49,7 @@ def main() -> None:
     keep_freed_memory()
     with tempfile.TemporaryDirectory() as folder:
         path = save_checkpoint(Path(folder) / "model.pth", **SHAPE_0_1B)
-        settings = ModelSettings(source=str(path), strategy="cpu fp32", slots=options.jobs)
+        settings = ModelSettings(source=str(path), device="cpu", slots=options.jobs)
         model, reference = load_model(settings, Share(options.threads, 2**32)), package_model(path)
     contenders = {
         "inferq": partial(scheduled, model, settings.step_tokens),

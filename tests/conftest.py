@@ -12,6 +12,8 @@ pytest.register_assert_rewrite("conformance")
 if not Path("/dev/nvidiactl").exists():
     # Triton reads this when it is imported, which other libraries do.
     os.environ["TRITON_INTERPRET"] = "1"
+# Tests run side by side, and threads that spin while they wait for each other are then many times slower.
+os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 settings.register_profile("inferq", derandomize=True, deadline=None, database=None)
 settings.load_profile("inferq")
 

@@ -19,6 +19,7 @@ from inferq_worker.engines.kernels.logits import shortlists
 from inferq_worker.engines.packed import files
 from inferq_worker.text.decoding.sampler import Sampler
 from inferq_worker.text.shortlist import Shortlist
+from subjects import rwkv7
 from subjects.every import SUBJECTS
 from subjects.hf import EXPERTS, GQA, save_tiny, with_transformers
 from subjects.subject import load
@@ -40,6 +41,14 @@ def test_the_default_arithmetic_conforms(name):
     for check in conformance.CHECKS:
         conformance.run(check, subject)
     assert {layers.dtype for layers in subject.engine.memory.layers.values()} == {torch.float16}
+
+
+def test_rwkv_conforms_on_packed_weights(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    subject = rwkv7.tiny(strategy=None)
+    subject.tolerance = 1e-2
+    for check in conformance.CHECKS:
+        conformance.run(check, subject)
 
 
 def test_the_real_model_stays_close_to_float32():

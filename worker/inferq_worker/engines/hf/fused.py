@@ -78,7 +78,7 @@ class FusedLayers(nn.Module):
         )
         output = torch.from_numpy(rows)[None]
         if not self._with_mlp:
-            (layer,) = self.stock
+            layer: Any = self.stock[0]
             output += layer.mlp(layer.post_attention_layernorm(output))[0].view_as(output)
         return hidden.index_copy(1, step.wanted, output) if self._last else output
 
@@ -88,7 +88,7 @@ def _has_gated_mlp(layer: Any) -> bool:
     if not hasattr(mlp := layer.mlp, "joined"):
         return False
     width = mlp.down_proj.packed.inputs
-    return mlp.joined.widths == [width, width] and width % PANEL == 0 and mlp.config.hidden_act == "silu"
+    return bool(mlp.joined.widths == [width, width] and width % PANEL == 0 and mlp.config.hidden_act == "silu")
 
 
 def fuse_layers(model: Any, calls: list[AttentionCall]) -> None:

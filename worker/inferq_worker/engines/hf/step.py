@@ -60,7 +60,7 @@ class Memory:
 
     def new_layers(self, count: int, key_heads: int, width: int, like: Tensor) -> Tensor:
         dtype = torch.float16 if self.rounds else like.dtype
-        if not like.is_cpu:
+        if torch_devices.is_gpu(like.device):
             return like.new_empty(count, self.capacity, key_heads, width, dtype=dtype)
         # The CPU's kernels read one head at a time.
         return like.new_empty(count, key_heads, self.capacity, width, dtype=dtype).transpose(1, 2)
@@ -160,7 +160,7 @@ def cache_array(memory: Tensor) -> Any:
 
 def runs_compiled(query: Tensor, width: int) -> bool:
     """Whether the kernel takes these queries, with a key and a value of this width together."""
-    if not (query.is_cpu and query.dtype == torch.float32 and kernels.usable("attention")):
+    if torch_devices.is_gpu(query.device) or query.dtype != torch.float32 or not kernels.usable("attention"):
         return False
     from inferq_worker.engines.kernels.attention import fits
 

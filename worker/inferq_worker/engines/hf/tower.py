@@ -28,7 +28,7 @@ def speed_up(model: Any) -> None:
             # Its patches then lie row by row. Otherwise every layer's residual would be transposed, and copied.
             module.weight.data = module.weight.data.contiguous(memory_format=torch.channels_last)
         elif isinstance(module, GELUTanh):
-            module.act = _gelu_tanh
+            vars(module)["act"] = _gelu_tanh
             _gelu_tanh(torch.zeros(64))
 
 

@@ -59,9 +59,11 @@ def run_layers(
     """
     rows, none = np.arange(len(hidden)), np.empty(0, np.float32)
     bounds, size = np.array([0, len(rows)]), angles[0].shape[1]
+    # numba would compile `multiply` again for each constant.
+    keep, add, gate = np.array([STORE, ADD, GATE])
     for index, layer in enumerate(layers):
         heads = np.empty((len(rows), layer.heads.scales.shape[1]), np.float32)
-        multiply(hidden, rows, bounds, layer.heads, layer.norms[0], layer.epsilon, terms, np.intp(STORE), heads)
+        multiply(hidden, rows, bounds, layer.heads, layer.norms[0], layer.epsilon, terms, keep, heads)
         by_head = heads.reshape(len(rows), -1, size)
         queries = np.empty((len(rows), by_head.shape[1] - 2 * memory.shape[1], size), np.float32)
         arguments = by_head, *angles, layer.head_norms, layer.epsilon, memory[index], cells, queries
@@ -69,13 +71,11 @@ def run_layers(
         attended = attend(queries, memory[index], layer.scale, 0.0, none, plan).reshape(len(rows), -1)
         if index == len(layers) - 1:
             hidden, rows, bounds = hidden[kept], kept, np.array([0, len(kept)])
-        multiply(attended, rows, bounds, layer.output, none, 0.0, terms, np.intp(ADD), hidden)
+        multiply(attended, rows, bounds, layer.output, none, 0.0, terms, add, hidden)
         if with_mlp:
             every, gated = np.arange(len(rows)), np.empty((len(rows), len(layer.down.factors)), np.float32)
-            multiply(
-                hidden, every, bounds, layer.gate_and_up, layer.norms[1], layer.epsilon, terms, np.intp(GATE), gated
-            )
-            multiply(gated, every, bounds, layer.down, none, 0.0, terms, np.intp(ADD), hidden)
+            multiply(hidden, every, bounds, layer.gate_and_up, layer.norms[1], layer.epsilon, terms, gate, gated)
+            multiply(gated, every, bounds, layer.down, none, 0.0, terms, add, hidden)
     return hidden
 
 

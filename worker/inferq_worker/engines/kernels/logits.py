@@ -1,6 +1,7 @@
 """Reduces a step's sampled rows of logits together, on all threads, to what sampling needs of them."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -54,11 +55,13 @@ def _reduce_row(
         weights[index, block] = total(weight)
         if not np.isfinite(weights[index, block]):
             return
-    floor, step = top, np.float32(_DEPTH * temperature)
+    floor, step = top, _DEPTH * temperature
     for _ in range(_BISECTIONS):
-        step /= np.float32(2)
-        if _count_above(row, floor - step) <= _MOST_TOKENS:
-            floor -= step
+        step /= 2
+        # As a float32, so that the count and the list agree.
+        lower: Any = np.float32(floor - step)
+        if _count_above(row, lower) <= _MOST_TOKENS:
+            floor = lower
     count = 0
     for start in range(0, len(row), 4 * LANES):
         if _count_above(row[start : start + 4 * LANES], floor):

@@ -12,7 +12,7 @@ from torch.nn import functional
 from inferq_worker.engines.kernels import exact
 from inferq_worker.engines.kernels.microkernel import HAS_VNNI, PANEL
 from inferq_worker.engines.kernels.products import STORE, Matrices, multiply
-from inferq_worker.engines.kernels.quantize import quantize_weights, restore_weights
+from inferq_worker.engines.kernels.quantize import Integers, quantize_weights, restore_weights
 from inferq_worker.engines.kernels.vectors import LANES, Floats
 
 # What the layout depends on, of the processor.
@@ -61,7 +61,8 @@ class PackedWeights(NamedTuple):
     @classmethod
     def mapped(cls, path: Path) -> Self:
         arrays, outputs, inputs = torch.load(path, mmap=True, weights_only=True)
-        return cls(Matrices(*(part.numpy() if isinstance(part, Tensor) else part for part in arrays)), outputs, inputs)
+        matrices = Matrices._make(part.numpy() if isinstance(part, Tensor) else part for part in arrays)
+        return cls(matrices, outputs, inputs)
 
 
 def pack(matrices: Sequence[Tensor], bias: Tensor | None = None) -> PackedWeights:
@@ -76,13 +77,14 @@ def _pack(
 ) -> PackedWeights:
     width, height = -(-inputs // LANES) * LANES, -(-outputs // PANEL) * PANEL
     weight_type = torch.int16 if balance is None else torch.uint8 if HAS_VNNI else torch.int8
-    row_type = np.empty(0, np.int8 if weight_type == torch.uint8 else np.int16)
+    row_type: Integers = np.empty(0, np.int8 if weight_type == torch.uint8 else np.int16)
     word_size, rotation = 4 // row_type.itemsize, 0 if balance is None else min(width & -width, _LONGEST_ROTATION)
     # torch, unlike numpy, starts an array on a cache line.
     panels = torch.empty(
         len(matrices), height // PANEL, width // word_size, PANEL, word_size, dtype=weight_type
     ).numpy()
-    (scales, biases), factors = (np.zeros((len(matrices), height), np.float32) for _ in range(2)), np.ones(width, "f")
+    scales, biases = (np.zeros((len(matrices), height), np.float32) for _ in range(2))
+    factors = np.ones(width, np.float32)
     factors[:inputs], biases[:, :outputs] = 1 if balance is None else balance.numpy(), bias
     for index, pieces in enumerate(matrices):
         for first, piece in zip(range(0, outputs, _piece_rows(inputs)), pieces, strict=True):
@@ -91,7 +93,7 @@ def _pack(
             target = panels[index, first // PANEL : last // PANEL]
             words = target.view(f"i{target.strides[2]}")[..., 0]
             scales[index, first:last] = quantize_weights(weights, factors, rotation, target, words)
-    return PackedWeights(Matrices(panels, scales, biases, 1 / factors, rotation, row_type), outputs, inputs)
+    return PackedWeights(Matrices(panels, scales, biases, np.reciprocal(factors), rotation, row_type), outputs, inputs)
 
 
 def _piece_rows(inputs: int) -> int:

@@ -41,13 +41,12 @@ class HalfEmbedding(nn.Module):
         self._rows = len(weight)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        rows: Tensor = self._look_up(tokens.flatten())
-        return rows.float().unflatten(0, tokens.shape)
+        return self._look_up(tokens.flatten()).float().reshape(*tokens.shape, -1)
 
     @cached_property
     def weight(self) -> Tensor:
         """For the few models that read the table themselves."""
-        return self(torch.arange(self._rows))
+        return self.forward(torch.arange(self._rows))
 
 
 def can_pack(weight: Tensor) -> bool:

@@ -19,7 +19,9 @@ _UNUSED = re.compile(r"blocks\.(0\.att\.v[012]|\d+\.ln0\.\w+)")
 
 
 class Checkpoint:
-    def __init__(self, path: Path, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, path: Path, device: torch.device, dtype: torch.dtype, packs: bool) -> None:
+        """With `packs`, 16-bit matrices are packed for the CPU's integer products."""
+        self._packs = packs
         self.device = device
         self.dtype = dtype
         self._name = path.name
@@ -49,7 +51,7 @@ class Checkpoint:
     def linear(self, name: str) -> Layer:
         # Low-rank factors are stored as inputs by outputs, and `.weight` matrices the other way round.
         weight = self._take(name) if name.endswith(".weight") else self._take(name).T.contiguous()
-        if self.device.type == "cpu" and self.dtype == torch.float32 and can_pack(weight):
+        if self._packs and can_pack(weight):
             from inferq_worker.engines.kernels.packing import pack
 
             return PackedLinear(pack([weight])).forward

@@ -27,7 +27,7 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     device, dtype = _strategy(settings)
     vocabulary = WorldVocabulary()
     path = find_weights(settings)["model"]
-    network = Network(Checkpoint(path, device, dtype))
+    network = Network(Checkpoint(path, device, dtype, packs=device.type == "cpu" and not settings.strategy))
     if network.vocabulary_size < len(vocabulary.pieces):
         raise InferqError(f"{path.name} is not a World model: its vocabulary has {network.vocabulary_size} tokens.")
     context_tokens = settings.context_tokens or DEFAULT_CONTEXT_TOKENS
