@@ -77,7 +77,7 @@ def test_chunks_stay_exact_for_a_repeated_token_at_the_extremes_of_decay(tmp_pat
     torch.save(weights, path)
     tokens = TOKENS[:20] + [7] * 300
     expected = package_model(path).forward(tokens, None)[0].numpy()
-    actual = load(path, device="cpu").engine.feed([Feed(0, 0, tokens, 1)])[0]
+    actual = load(path, strategy="cpu fp32").engine.feed([Feed(0, 0, tokens, 1)])[0]
     np.testing.assert_allclose(actual, expected, atol=5e-4)
 
 
@@ -106,7 +106,7 @@ def test_jobs_with_one_system_prompt_answer_as_on_a_fresh_engine(subject, checkp
     a, b, c = (chat(subject.model, system, ("user", question)) for question in ("Where?", "How old?", "Is it far?"))
     scheduler = Scheduler(subject.engine, 512)
     jobs = [run(subject.model, scheduler, prompt)[0] for prompt in (a, b, a, c)]
-    fresh = load(checkpoint, device="cpu")
+    fresh = load(checkpoint, strategy="cpu fp32")
     assert jobs[1].tokens == run(fresh, Scheduler(fresh.engine, 512), b)[0].tokens
     assert jobs[2].tokens == jobs[0].tokens
     assert jobs[3].cached_tokens > 15
@@ -138,7 +138,7 @@ def test_too_little_memory_for_one_job_is_refused(tmp_path):
 
 def test_overwriting_the_file_changes_the_weights_id_and_not_a_loaded_model(subject, tmp_path):
     path = save_checkpoint(tmp_path / "model.pth")
-    model = load(path, device="cpu")
+    model = load(path, strategy="cpu fp32")
     save_checkpoint(path, channels=64, seed=1)
     assert load(path, device="cpu").weights_id != model.weights_id
     subject.assert_close(model.engine.feed([Feed(0, 0, TOKENS[:5], 1)]), [subject.reference_logits(TOKENS[:5])])
