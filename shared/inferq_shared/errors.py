@@ -16,6 +16,7 @@ _STATUS = {
     "idempotency_conflict": 409,
     "cancelled": 409,
     "too_large": 413,
+    "invalid_answer": 422,
     "rate_limit_exceeded": 429,
     "internal_error": 500,
     "engine_error": 500,
@@ -70,6 +71,12 @@ def key_conflict(earlier_id: str) -> InferqError:
 
 def wrong_kind(model: str, kind: str) -> InferqError:
     return InferqError(f"The model {model} does not take {kind} jobs.", "unsupported_kind", "model")
+
+
+def prompt_too_long(detail: str, param: str | None = None) -> InferqError:
+    """LiteLLM knows this error by "prompt is too long", and LangChain, in a stream, by the words after that."""
+    message = f"The prompt is too long: it exceeds the context window. {detail}"
+    return InferqError(message, "context_length_exceeded", param)
 
 
 def describe(error: BaseException) -> str:

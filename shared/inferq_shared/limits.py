@@ -25,6 +25,7 @@ MAX_JSON_DEPTH = 100
 MAX_MESSAGES = 10_000
 # Content parts, or tool calls, in one message.
 MAX_PARTS = 1024
+MAX_TOOLS = 512
 # Compiling takes more than linear time, and matching runs on the engine's thread.
 MAX_SCHEMA_CHARS = 64 * 2**10
 MAX_REGEX_CHARS = 8 * 2**10
@@ -33,6 +34,13 @@ MAX_GRAMMAR_CHARS = 256 * 2**10
 # The depths of a schema's distinct references, added up. llguidance follows a chain of references by recursion,
 # and overflows an 8 MB stack at about twice this.
 MAX_REFERENCE_DEPTH = 1024
+# The counted repetitions of a pattern that needs backtracking, which the regex package unrolls as it compiles.
+MAX_UNROLLED_REPEATS = 100_000
+# Checking answers against a schema, in CPU time. Patterns and nested alternatives can take exponential time.
+MAX_CHECK_S = 5
+# How many times an answer is sampled, if it does not fit its schema.
+MAX_SAMPLINGS = 4
+MAX_STOP_TOKENS = 256
 
 
 def too_large(what: str, limit_bytes: int) -> InferqError:

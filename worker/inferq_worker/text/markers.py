@@ -35,8 +35,9 @@ class Markers:
         }
         self._spellings = any_of({*self.tokens, *([placeholder] if placeholder else [])})
         self._words = {spelling.strip(_BRACKETS) for spelling in self.tokens}
-        # No user can guess it, and no filter of a template changes digits.
-        self._cut = str(10**19 + secrets.randbelow(10**19))
+        self._cut = _secret_digits()
+        # Shows where a template has put the end of a message.
+        self.end_mark = _secret_digits()
         self._lead = _LEAD if vocabulary.pads_first_word else ""
         self._lead_tokens = len(vocabulary.encode(self._lead, controls=False))
 
@@ -73,6 +74,11 @@ class Markers:
             else:
                 tokens += self.vocabulary.encode(part, controls=controls)
         return tokens
+
+
+def _secret_digits() -> str:
+    """No user can guess them, and no filter of a template changes digits."""
+    return str(10**19 + secrets.randbelow(10**19))
 
 
 def _is_markup(spelling: str, template_text: str) -> bool:

@@ -2,22 +2,27 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 
 from inferq_shared.errors import InferqError
 from inferq_shared.outbound import Network
 from inferq_shared.protocol.jobs import Job, Json
+from inferq_shared.protocol.kinds import text_kind
+from inferq_shared.protocol.text.constraints import is_exact
 from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, TextRequest
 from inferq_shared.settings import ModelSettings
 from inferq_worker.text.answers import Answers
 from inferq_worker.text.decoding.choices import Chooser, Rounds
+from inferq_worker.text.decoding.echo import echoed_text, reporting_prompt
 from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.defaults import Defaults
 from inferq_worker.text.discovery.template import TemplateRefusal
 from inferq_worker.text.model import TextModel
-from inferq_worker.text.prompts.fitting import Prompt
+from inferq_worker.text.output.validation import promises_of
+from inferq_worker.text.prompts.fitting import Prompt, room_to_leave
 from inferq_worker.text.prompts.prompt import PromptFormat
 from inferq_worker.text.rules.lark import Inexpressible
 from inferq_worker.text.shapes import Shape, Shapes
@@ -43,14 +48,23 @@ class Planner:
 
     def plan(self, job: Job, body: Json) -> Answers:
         request = self._defaults.request_of(job, body)
-        if not all(0 <= token < len(self._model.vocabulary.pieces) for token in request.logit_bias):
-            last = len(self._model.vocabulary.pieces) - 1
-            raise InferqError(f"logit_bias: token ids run from 0 to {last}", param="logit_bias")
+        size = len(self._model.vocabulary.pieces)
+        for param in ("logit_bias", "stop_token_ids"):
+            if not all(0 <= token < size for token in getattr(request, param)):
+                raise InferqError(f"{param}: token ids run from 0 to {size - 1}", param=param)
         prompts, shape = self._prompts(job, request)
-        sequences = [s for n, prompt in enumerate(prompts) for s in self._sequences(job, request, prompt, n, shape)]
-        rounds = [self._rounds(request, shape, sequence) for sequence in sequences]
+        echoed_tokens = 0
+        if isinstance(request, CompletionRequest) and request.reports_prompt:
+            echoed_tokens = request.n * sum(len(prompt.tokens) for prompt in prompts)
+            text_kind(job.kind).require_room(request, echoed_tokens)
+        echoes = self._echoes(request, prompts)
+        start_answer = partial(self._answer, job, prompts, echoes, shape)
+        sequences, rounds = zip(
+            *(start_answer(request, index) for index in range(request.n * len(prompts))), strict=True
+        )
+        promises = promises_of(request)
         reusable = request.is_reusable and bool(self._model.weights_id)
-        fingerprint = self._fingerprint(job, request, prompts)
+        fingerprint = self._fingerprint(job, request, prompts, echoes)
         # Without its prompts, which may hold megabytes of pictures.
         options = request.model_copy(
             update=dict.fromkeys(type(request).model_fields.keys() & {"messages", "prompt"}, ())
@@ -58,17 +72,24 @@ class Planner:
         return Answers(
             job,
             options,
-            sequences,
-            rounds,
+            list(sequences),
+            list(rounds),
             # A search among choices starts again with each attempt.
             secrets.token_hex() if request.choice_probabilities else fingerprint,
             answer_key=fingerprint if reusable else None,
-            truncated=prompts[0].truncated,
+            truncated=any(prompt.truncated for prompt in prompts),
+            promises=promises,
+            # An answer that may have to be sampled again is kept from subscribers until it has been checked.
+            streams=request.stream or not promises or is_exact(request),
+            start_answer=start_answer,
+            result_tokens=echoed_tokens,
         )
 
     def _prompts(self, job: Job, request: ChatRequest | CompletionRequest) -> tuple[list[Prompt], Shape]:
         """With the model's own format for calls, unless its template or a grammar cannot take the request's."""
-        needed = self._chooser.longest(request.choices) if request.choice_probabilities else 1
+        needed = (
+            self._chooser.longest(request.choices) if request.choice_probabilities else int(request.max_tokens != 0)
+        )
 
         def prepare(stand_in: bool) -> tuple[list[Prompt], Shape]:
             prompts = self._format.prompts(request, job.owner, needed, self._wanted_room(request, needed), stand_in)
@@ -88,40 +109,52 @@ class Planner:
         """The tokens that truncating a prompt leaves for the answer."""
         if request.choice_probabilities and not self._answer_format.reasoning:
             return needed
-        quarter = self._model.engine.context_tokens // 4
-        return max(needed, min(request.max_tokens or quarter, quarter))
+        return max(needed, room_to_leave(request.max_tokens, self._model.engine.context_tokens))
 
-    def _rounds(self, request: TextRequest, shape: Shape, sequence: Sequence) -> Rounds:
-        if not request.choice_probabilities:
-            return iter([[sequence]])
-        padded = isinstance(request, ChatRequest) and self._model.vocabulary.pads_first_word
-        return self._chooser.rounds(sequence, request.choices, shape.start, padded)
+    def _echoes(self, request: TextRequest, prompts: list[Prompt]) -> list[str]:
+        """The text that each prompt's answers begin with."""
+        if not isinstance(request, CompletionRequest) or not request.echo:
+            return [""] * len(prompts)
+        return [
+            given
+            if isinstance(given, str) and not prompt.truncated
+            else echoed_text(self._model.vocabulary, prompt.tokens)
+            for given, prompt in zip(request.prompt, prompts, strict=True)
+        ]
 
-    def _sequences(
-        self, job: Job, request: TextRequest, prompt: Prompt, place: int, shape: Shape
-    ) -> Iterator[Sequence]:
-        """The choices of the request's prompt at this place."""
-        for index in range(place * request.n, (place + 1) * request.n):
-            yield Sequence(
-                self._model,
-                request,
-                prompt.tokens,
-                job.priority,
-                index=index,
-                owner=job.owner,
-                tiles=prompt.tiles,
-                output=shape.new_output(),
-                grammar=shape.new_grammar(),
-                only_reasons=request.choice_probabilities,
-                visible_controls=shape.visible_controls,
-                end_tokens=shape.end_tokens,
-            )
+    def _answer(
+        self, job: Job, prompts: list[Prompt], echoes: list[str], shape: Shape, request: TextRequest, index: int
+    ) -> tuple[Sequence, Rounds]:
+        """The choice at this index, and what the scheduler is to run for it."""
+        prompt, echo = prompts[index // request.n], echoes[index // request.n]
+        sequence = Sequence(
+            self._model,
+            request,
+            prompt.tokens,
+            job.priority,
+            index=index,
+            owner=job.owner,
+            tiles=prompt.tiles,
+            output=shape.new_output(),
+            grammar=shape.new_grammar(),
+            only_reasons=request.choice_probabilities,
+            visible_controls=shape.visible_controls,
+            end_tokens=shape.end_tokens,
+            echoed_chars=len(echo),
+        )
+        rounds: Rounds = iter([[sequence]])
+        if request.choice_probabilities:
+            rounds = self._chooser.rounds(sequence, request.choices, shape.start)
+        if isinstance(request, CompletionRequest) and request.reports_prompt:
+            rounds = reporting_prompt(sequence, request, echo, self._model.vocabulary, rounds)
+        return sequence, rounds
 
-    def _fingerprint(self, job: Job, request: TextRequest, prompts: list[Prompt]) -> str:
+    def _fingerprint(self, job: Job, request: TextRequest, prompts: list[Prompt], echoes: list[str]) -> str:
         facts = (
             job.owner,
             self._identity,
             request.model_dump_json(exclude=_NOT_IN_KEY),
             [(p.tokens, p.truncated) for p in prompts],
+            echoes,
         )
         return hashlib.sha256(repr(facts).encode()).hexdigest()

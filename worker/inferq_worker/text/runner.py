@@ -1,10 +1,12 @@
 """The engine's thread. Other threads hand it attempts; it steps the scheduler and settles them."""
 
+import logging
 from collections.abc import Callable, Collection
 from queue import SimpleQueue
 
-from inferq_shared.errors import InferqError
+from inferq_shared.errors import InferqError, describe
 from inferq_shared.outbound import Network
+from inferq_shared.process import log_failure
 from inferq_shared.protocol.jobs import Job, Json
 from inferq_shared.protocol.text.kinds import text_kinds
 from inferq_shared.redis.events import EventBatch, Fragment
@@ -14,8 +16,12 @@ from inferq_worker.jobs.runner import RunContext, Runner
 from inferq_worker.text.answers import Answers
 from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.scheduler import Scheduler
+from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.model import TextModel
+from inferq_worker.text.output.validation import CHECKING
 from inferq_worker.text.planner import Planner
+
+log = logging.getLogger(__name__)
 
 
 class TextRunner(Runner[Answers]):
@@ -29,6 +35,8 @@ class TextRunner(Runner[Answers]):
         self._inbox: SimpleQueue[dict[Attempt, Answers]] = SimpleQueue()
         self._answers: dict[Attempt, Answers] = {}
         self._attempts: dict[Scheduled, Attempt] = {}
+        # To be published at the end of the step.
+        self._fragments: list[Fragment] = []
 
     def prepare(self, job: Job, body: Json) -> Answers:
         return self._planner.plan(job, body)
@@ -60,6 +68,10 @@ class TextRunner(Runner[Answers]):
         for attempt, answers in prepared.items():
             self._answers[attempt] = answers
             self._schedule(attempt, answers.start())
+            # An echo may need no step at all.
+            for answer in answers.sequences:
+                if answer.deltas:
+                    self._take_deltas(attempt, answer)
             self._settle_if_over(attempt)
 
     def _schedule(self, attempt: Attempt, sequences: list[Scheduled]) -> None:
@@ -68,7 +80,6 @@ class TextRunner(Runner[Answers]):
             self._scheduler.add(sequence)
 
     def _report(self, changed: list[Scheduled], publish: Callable[[EventBatch], None]) -> None:
-        fragments: list[Fragment] = []
         attempts = [self._attempts[sequence] for sequence in changed]
         for sequence, attempt in zip(changed, attempts, strict=True):
             answers = self._answers[attempt]
@@ -77,25 +88,54 @@ class TextRunner(Runner[Answers]):
                 if sequence.stopped:
                     del self._attempts[sequence]
                     self._schedule(attempt, answers.after(sequence))
-                deltas = answers.take_deltas(answer)
             except InferqError as error:
                 attempt.fail(error)
-                continue
-            # Batch lines publish no tokens: a subscriber gets their text when they end.
-            if not attempt.job.batch_id and not attempt.outcome.done():
-                fragments += map(attempt.record, deltas)
+            else:
+                self._take_deltas(attempt, answer)
+        fragments, self._fragments = self._fragments, []
         publish(EventBatch(fragments))
         for attempt in dict.fromkeys(attempts):
             self._settle_if_over(attempt)
 
+    def _take_deltas(self, attempt: Attempt, answer: Sequence) -> None:
+        answers = self._answers[attempt]
+        try:
+            deltas = answers.take_deltas(answer)
+        except InferqError as error:
+            attempt.fail(error)
+            return
+        # Batch lines publish no tokens: a subscriber gets their text when they end.
+        if answers.streams and not attempt.job.batch_id and not attempt.outcome.done():
+            self._fragments += map(attempt.record, deltas)
+
     def _settle_if_over(self, attempt: Attempt) -> None:
         answers = self._answers[attempt]
         if not answers.scheduled and not attempt.outcome.done():
-            seconds = answers.running_s
-            attempt.succeed(answers.result(), round(answers.usage.output_tokens / seconds, 1) if seconds else None)
             self._drop(attempt)
+            if answers.promises:
+                CHECKING.submit(self._check, attempt, answers)
+            else:
+                _succeed(attempt, answers)
+
+    def _check(self, attempt: Attempt, answers: Answers) -> None:
+        """On a thread of its own, while the engine's thread does not hold the job."""
+        try:
+            if answers.check(streamed=attempt.has_output):
+                _succeed(attempt, answers)
+            else:
+                self.submit({attempt: answers})
+        except InferqError as error:
+            attempt.fail(error)
+        except Exception as error:
+            log_failure(log, "Checking an answer failed", error)
+            attempt.fail(InferqError(f"The answer could not be checked: {describe(error)}", "engine_error"))
 
     def _drop(self, attempt: Attempt) -> None:
         for sequence in self._answers.pop(attempt).scheduled:
             del self._attempts[sequence]
             self._scheduler.remove(sequence)
+
+
+def _succeed(attempt: Attempt, answers: Answers) -> None:
+    seconds = answers.running_s
+    attempt.succeed(answers.result(), round(answers.usage.output_tokens / seconds, 1) if seconds else None)

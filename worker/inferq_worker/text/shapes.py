@@ -18,6 +18,8 @@ from inferq_worker.text.output.tool_calls import CallMarkers, FormattedCalls, Sh
 from inferq_worker.text.rules.answer import AnswerRules
 from inferq_worker.text.rules.lark import Inexpressible, Lark
 
+_CONTINUING = Start("content", continues=True)
+
 
 class Shape(NamedTuple):
     # None for a raw prompt.
@@ -54,7 +56,9 @@ class Shapes:
     def of(self, request: TextRequest, prompt_ending: str, owner: str, stand_in: bool) -> Shape:
         """Raises Inexpressible if the model's own format for calls cannot be held to the request's schemas."""
         chat = request if isinstance(request, ChatRequest) else None
-        start = self._format.start_after(prompt_ending) if chat else None
+        start = None
+        if chat:
+            start = _CONTINUING if chat.continue_final_message else self._format.start_after(prompt_ending)
         lark = self._lark(request, start, self._calls(stand_in))
         new_grammar = partial(self._grammars.start, lark, owner) if lark else lambda: None
         if self._calls(stand_in).pairs and argument_schemas(request) and (grammar := new_grammar()) and grammar.failed:
@@ -78,8 +82,7 @@ class Shapes:
         rules = AnswerRules(Lark(self._tokens), self._format, start, self._vocabulary.pads_first_word)
         if request.choice_probabilities:
             return rules.reasoning_alone() if start.may_reason else None
-        several = request.parallel_tool_calls and isinstance(request.tool_choice, str)
-        return rules.answer(content and content.lark, calls, arguments, request.must_call, several)
+        return rules.answer(content and content.lark, calls, arguments, request.must_call, request.may_call_several)
 
     def _output_maker(self, request: TextRequest, start: Start | None, stand_in: bool) -> Callable[[], Output]:
         chat = request if isinstance(request, ChatRequest) else None
@@ -97,11 +100,12 @@ class Shapes:
     def _tool_calls(self, request: ChatRequest, stand_in: bool, strict: bool) -> ToolCalls | None:
         if not (functions := request.callable_functions):
             return None
+        parallel = request.parallel_tool_calls and not request.functions
         if (shipped := self._format.shipped_calls) and not stand_in and not strict:
             tools = [{"name": function.name, "parameters": function.parameters} for function in functions]
             parse = partial(
                 self._vocabulary.parse_response, response_template=self._chat.response_template, tools=tools
             )
-            return ShippedCalls(shipped, parse, request.parallel_tool_calls)
+            return ShippedCalls(shipped, parse, parallel)
         parameters = {function.name: function.parameters for function in functions}
-        return FormattedCalls(self._call_markers[stand_in, strict], parameters, request.parallel_tool_calls)
+        return FormattedCalls(self._call_markers[stand_in, strict], parameters, parallel)

@@ -44,12 +44,7 @@ class TextKind(JobKind[R]):
         return {"id": job.id, "object": name, "created": int(job.created_at), "model": job.model}
 
     def result(self, job: Job, choices: list[Choice], usage: Usage, truncated: bool) -> Json:
-        spelled = [
-            {"index": index, "logprobs": choice.logprobs, "finish_reason": choice.finish_reason}
-            | ({"choice_probabilities": choice.probabilities} if choice.probabilities else {})
-            | self.choice_fields(choice)
-            for index, choice in enumerate(choices)
-        ]
+        spelled = [{"index": n, **choice.outcome(), **self.choice_fields(choice)} for n, choice in enumerate(choices)]
         result = {**self.envelope(job), "choices": spelled, "usage": usage.to_completion_json()}
         return result | {"truncated": True} if truncated else result
 
@@ -60,12 +55,15 @@ class TextKind(JobKind[R]):
         return self.name
 
     def require_room(self, request: R, answer_tokens: int) -> None:
-        """Refuse answers that are too long for a result, before memory is spent on them."""
-        logprobs = 0 if request.alternatives is None else 1 + request.alternatives
+        """Refuse answers that are too long for a result, before memory is spent on them. An echo counts too."""
+        logprobs = self._logprobs_a_token(request)
         if answer_tokens > (most := self.max_result_bytes // (_TOKEN_BYTES + _LOGPROB_BYTES * logprobs)):
             error = too_large("result", self.max_result_bytes)
             hint = f"It holds {most:,} such tokens: lower n, max_tokens or the number of logprobs."
             raise InferqError(f"{error} {hint}", error.code)
+
+    def _logprobs_a_token(self, request: R) -> int:
+        return 0 if request.alternatives is None else 1 + request.alternatives
 
     def width(self, request: R) -> int:
         return request.n
@@ -125,6 +123,11 @@ class CompletionKind(TextKind[CompletionRequest]):
     request_type = CompletionRequest
     example = {"stream": True, "prompt": "A job queue is", "max_tokens": 40}
     response_object = chunk_object = "text_completion"
+
+    def _logprobs_a_token(self, request: CompletionRequest) -> int:
+        # vLLM's form, with ids and ranks, takes twice the room.
+        ranked = 0 if request.prompt_logprobs is None else 2 * (1 + request.prompt_logprobs)
+        return super()._logprobs_a_token(request) + ranked
 
     def width(self, request: CompletionRequest) -> int:
         return request.n * len(request.prompt)

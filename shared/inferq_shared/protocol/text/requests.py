@@ -5,9 +5,19 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import AliasChoices, BeforeValidator, Field, field_validator, model_validator
 from pydantic_core import from_json
 
-from inferq_shared.limits import MAX_CHOICES, MAX_IMAGES, MAX_MESSAGES, MAX_SCORED_CHOICES
+from inferq_shared.limits import MAX_CHOICES, MAX_IMAGES, MAX_MESSAGES, MAX_SCORED_CHOICES, MAX_STOP_TOKENS, MAX_TOOLS
 from inferq_shared.protocol.body import Body, RequestBody
-from inferq_shared.protocol.text.messages import Function, ImagePart, Message, NamedToolChoice, Tool
+from inferq_shared.protocol.text.messages import (
+    AllowedToolChoice,
+    Function,
+    FunctionName,
+    ImagePart,
+    Message,
+    NamedToolChoice,
+    Tool,
+    ToolChoice,
+    convert_function_calls,
+)
 
 # After a model's name, this turns on reasoning.
 THINKING_SUFFIX = ":thinking"
@@ -28,7 +38,7 @@ Stops = Annotated[
 
 
 class StreamOptions(Body):
-    ignored = frozenset({"include_obfuscation"})
+    ignored = frozenset({"chunk_include_usage", "continuous_usage_stats", "include_obfuscation"})
 
     include_usage: bool = False
 
@@ -61,33 +71,38 @@ class StructuredOutputs(Body):
 class TextRequest(RequestBody):
     ignored = frozenset(
         {
+            "cache_control",
             "cache_prompt",
+            "id_slot",
+            "keep_alive",
             "metadata",
             "prediction",
             "prompt_cache_key",
             "prompt_cache_options",
             "prompt_cache_retention",
+            "request_id",
+            "return_progress",
             "safety_identifier",
             "service_tier",
+            "session_id",
             "store",
+            "timings_per_token",
+            "usage",
             "user",
         }
     )
     neutral: ClassVar = {
-        "add_generation_prompt": [True],
         "best_of": [1],
-        "continue_final_message": [False],
-        "echo": [False],
+        "extra_body": [{}],
         "include_stop_str_in_output": [False],
         "max_tokens": [-1],
-        "min_tokens": [0],
         "mirostat": [0],
         "modalities": [["text"]],
         "n_predict": [-1],
         "response_format": [{"type": "text"}],
         "seed": [-1],
-        "stop_token_ids": [[]],
         "suffix": [""],
+        "truncation_side": ["left"],
         "typical_p": [1],
         "use_beam_search": [False],
         "verbosity": ["medium"],
@@ -99,10 +114,13 @@ class TextRequest(RequestBody):
 
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     max_tokens: int | None = Field(None, ge=1, validation_alias=AliasChoices("max_tokens", "n_predict"))
+    min_tokens: int = Field(0, ge=0, description="No end token or stop string ends a shorter answer.")
     stop: Stops = []
+    stop_token_ids: list[int] = Field([], max_length=MAX_STOP_TOKENS)
     stop_count: int = Field(1, ge=1, description="Stop at this occurrence of a stop string.")
     ignore_eos: bool = False
     skip_special_tokens: bool = True
+    truncate_prompt_tokens: int | None = Field(None, ge=-1, description="Keep the last so many. -1 keeps all that fit.")
 
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
@@ -135,6 +153,12 @@ class TextRequest(RequestBody):
             raise ValueError("choice_probabilities cannot be combined with logprobs, logit_bias or tools")
         return self
 
+    def _require_sound_lengths(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError("min_tokens is more than max_tokens")
+        if self.truncate_prompt_tokens == 0:
+            raise ValueError("truncate_prompt_tokens: 0 would leave no prompt")
+
     @property
     def is_reusable(self) -> bool:
         """Whether an equal request's answer may stand for this one's."""
@@ -150,29 +174,68 @@ class TextRequest(RequestBody):
         """How many likeliest tokens to report beside each one; None if no log probabilities are wanted."""
         return None
 
+    @property
+    def prompt_alternatives(self) -> int | None:
+        """The same, for the prompt's tokens."""
+        return None
+
 
 class ChatRequest(TextRequest):
+    neutral: ClassVar = TextRequest.neutral | {"echo": [False]}
+
     messages: list[Message] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
-    tools: list[Tool] = Field([], max_length=512)
-    tool_choice: Literal["auto", "none", "required"] | NamedToolChoice = "auto"
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
+    functions: list[Function] = Field([], max_length=MAX_TOOLS, description="The legacy form of tools.")
+    function_call: Literal["auto", "none"] | FunctionName | None = None
+    continue_final_message: bool = Field(False, description="Go on with the last message, which is the assistant's.")
+    add_generation_prompt: bool | None = Field(None, description="The opposite of continue_final_message.")
     reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
     chat_template_kwargs: dict[str, Any] = {}
+
+    @model_validator(mode="after")
+    def _convert_legacy_functions(self) -> Self:
+        convert_function_calls(self.messages)
+        if self.functions:
+            if self.tools and [tool.function for tool in self.tools] != self.functions:
+                raise ValueError("give either functions or tools")
+            self.tools = [Tool(type="function", function=function) for function in self.functions]
+        if call := self.function_call:
+            choice: ToolChoice = call if isinstance(call, str) else NamedToolChoice(type="function", function=call)
+            if "tool_choice" in self.model_fields_set and self.tool_choice != choice:
+                raise ValueError("give either function_call or tool_choice")
+            self.tool_choice = choice
+        return self
+
+    @model_validator(mode="after")
+    def _can_continue(self) -> Self:
+        if self.add_generation_prompt == self.continue_final_message:
+            raise ValueError("add_generation_prompt must be false with continue_final_message, and true without it")
+        if self.continue_final_message and (self.messages[-1].role != "assistant" or self.messages[-1].tool_calls):
+            raise ValueError("continue_final_message needs a last message of the assistant's, with no tool calls")
+        return self
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.top_logprobs and not self.logprobs:
             raise ValueError("top_logprobs needs logprobs to be true")
-        if self.must_call and not self.callable_functions:
+        named = self._named_functions
+        if (self.must_call and not self.callable_functions) or (
+            named and named - {t.function.name for t in self.tools}
+        ):
             raise ValueError("tool_choice asks for a call to a function that is not in tools")
         if len(self.images) > MAX_IMAGES:
             raise ValueError(f"messages hold more than {MAX_IMAGES} images")
+        if self.truncate_prompt_tokens and self.images:
+            raise ValueError("truncate_prompt_tokens could cut an image; mark text parts with truncate instead")
         # One field holds the limit, so that a model's default under either name yields to a request's under the other.
         if self.max_completion_tokens:
             self.max_tokens = self.max_completion_tokens
+        self._require_sound_lengths()
         return self
 
     @property
@@ -185,19 +248,36 @@ class ChatRequest(TextRequest):
 
     @property
     def must_call(self) -> bool:
+        if isinstance(self.tool_choice, AllowedToolChoice):
+            return self.tool_choice.allowed_tools.mode == "required"
         return self.tool_choice not in ("auto", "none")
 
     @property
+    def may_call_several(self) -> bool:
+        return self.parallel_tool_calls and not self.functions and not isinstance(self.tool_choice, NamedToolChoice)
+
+    @property
     def callable_functions(self) -> list[Function]:
-        functions = [] if self.tool_choice == "none" else [tool.function for tool in self.tools]
-        if isinstance(self.tool_choice, NamedToolChoice):
-            return [function for function in functions if function.name == self.tool_choice.function.name]
-        return functions
+        named = self._named_functions
+        return [tool.function for tool in self.tools if named is None or tool.function.name in named]
+
+    @property
+    def _named_functions(self) -> set[str] | None:
+        """Those that tool_choice limits calls to, if it does."""
+        if isinstance(choice := self.tool_choice, str):
+            return set() if choice == "none" else None
+        named = choice.allowed_tools.tools if isinstance(choice, AllowedToolChoice) else [choice]
+        return {tool.function.name for tool in named}
 
 
 class CompletionRequest(TextRequest):
+    neutral: ClassVar = TextRequest.neutral | {"add_generation_prompt": [True], "continue_final_message": [False]}
+
     prompt: list[str | Annotated[list[int], Field(fail_fast=True)]] = Field(min_length=1, fail_fast=True)
+    max_tokens: int | None = Field(None, ge=0, validation_alias=AliasChoices("max_tokens", "n_predict"))
     logprobs: int | None = Field(None, ge=0, le=20)
+    echo: bool = Field(False, description="Begin the text, and its log probabilities, with the prompt.")
+    prompt_logprobs: int | None = Field(None, ge=0, le=20)
 
     @field_validator("prompt", mode="before", json_schema_input_type=str | list[int] | list[str | list[int]])
     @classmethod
@@ -211,11 +291,25 @@ class CompletionRequest(TextRequest):
         return None if logprobs is False else logprobs
 
     @model_validator(mode="after")
-    def _few_enough(self) -> Self:
+    def _consistent(self) -> Self:
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise ValueError(f"prompt: the prompts times n come to more than {MAX_CHOICES}; send a batch")
+        if self.max_tokens == 0 and not self.reports_prompt:
+            raise ValueError("max_tokens: 0 needs echo or prompt_logprobs")
+        if self.prompt_logprobs is not None and self.stream:
+            raise ValueError("prompt_logprobs cannot be streamed; use echo with logprobs")
+        self._require_sound_lengths()
         return self
 
     @property
     def alternatives(self) -> int | None:
         return self.logprobs
+
+    @property
+    def prompt_alternatives(self) -> int | None:
+        counts = (self.prompt_logprobs, self.logprobs if self.echo else None)
+        return max((count for count in counts if count is not None), default=None)
+
+    @property
+    def reports_prompt(self) -> bool:
+        return self.echo or self.prompt_logprobs is not None

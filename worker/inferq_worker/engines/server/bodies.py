@@ -7,11 +7,12 @@ from itertools import groupby
 
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Job, Json
-from inferq_shared.protocol.text.constraints import content_regex, content_schema
+from inferq_shared.protocol.text.constraints import content_regex, enforced_content
 from inferq_shared.protocol.text.messages import ImagePart, Message, NamedToolChoice, TextPart
 from inferq_shared.protocol.text.requests import THINKING_SUFFIX, ChatRequest, CompletionRequest, TextRequest
 from inferq_worker.engines.server.dialects import Dialect
 from inferq_worker.text.discovery.template import require_settable, thinking_options
+from inferq_worker.text.prompts.fitting import room_to_leave, tokens_to_keep
 
 _OF_OPENAI = {"temperature", "top_p", "stop", "logit_bias", "presence_penalty", "frequency_penalty", "reasoning_effort"}
 _EXTENSIONS = (
@@ -24,6 +25,12 @@ _EXTENSIONS = (
     "stop_count",
     "penalty_decay",
     "no_repeat_ngram_size",
+    "min_tokens",
+    "stop_token_ids",
+    "truncate_prompt_tokens",
+    "continue_final_message",
+    "echo",
+    "prompt_logprobs",
 )
 # llama.cpp's seeds have 32 bits, and its highest means random.
 _SEEDS = 2**31
@@ -46,7 +53,8 @@ class Bodies:
             require_settable(request.chat_template_kwargs, ("chat_template", "bos_token", "eos_token"))
             if dialect.forces_calls_by == "name" and request.must_call and len(request.callable_functions) > 1:
                 refused.append("tool_choice")
-            if dialect.continues_last_message and request.messages[-1].role == "assistant":
+            answers_itself = request.messages[-1].role == "assistant" and not request.continue_final_message
+            if dialect.continues_last_message and answers_itself:
                 refused.append(f"messages[{len(request.messages) - 1}].role")
         if refused:
             message = f"{refused[0]}: this model runs on {dialect.name}, which does not take it"
@@ -68,21 +76,36 @@ class Bodies:
             body["priority"] = job.priority
         if isinstance(request, ChatRequest):
             body |= {"messages": list(map(_message, request.messages))} | self._tools(request) | self._thinking(request)
+            if request.continue_final_message:
+                body["add_generation_prompt"] = False
         else:
             body["prompt"] = request.prompt[0]
+            if request.echo and request.prompt_logprobs is not None:
+                # With both, vLLM gives the echo only as many alternatives as this field asks for.
+                body["prompt_logprobs"] = request.prompt_alternatives
+            # vLLM takes 0 only with an echo. The token that it then writes is dropped.
+            if request.max_tokens == 0 and not request.echo:
+                body["max_tokens"] = 1
+        if request.truncate_prompt_tokens:
+            body["truncate_prompt_tokens"] = self.kept_tokens(request)
         if request.alternatives is not None:
             body |= logprobs_fields(request, request.alternatives)
-        if (schema := content_schema(request)) is not None:
-            body |= self.schema_fields(request, schema)
+        if content := enforced_content(request):
+            body |= self.schema_fields(request, content.schema)
         if (regex := content_regex(request)) is not None:
             body["structured_outputs"] = {"regex": regex}
         return body
 
     def limit(self, request: TextRequest, max_tokens: int | None) -> int | None:
         """vLLM refuses a limit past its context, and gives 16 tokens to a completion that has none."""
-        if self._context_tokens and (max_tokens or isinstance(request, CompletionRequest)):
+        if self._context_tokens and max_tokens != 0 and (max_tokens or isinstance(request, CompletionRequest)):
             return min(max_tokens or self._context_tokens, self._context_tokens)
         return max_tokens
+
+    def kept_tokens(self, request: TextRequest) -> int | None:
+        if not self._context_tokens:
+            return request.truncate_prompt_tokens
+        return tokens_to_keep(request, self._context_tokens, 1, room_to_leave(request.max_tokens, self._context_tokens))
 
     def schema_fields(self, request: TextRequest, schema: Json) -> Json:
         if self.dialect.grammars == "grammar" and isinstance(request, CompletionRequest):
@@ -99,8 +122,7 @@ class Bodies:
         if request.must_call and form == "name":
             choice = {"type": "function", "function": {"name": functions[0].name}}
         tools = [{"type": "function", "function": function.model_dump(exclude_none=True)} for function in functions]
-        several = request.parallel_tool_calls and isinstance(request.tool_choice, str)
-        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": several}
+        return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": request.may_call_several}
 
     def _thinking(self, request: ChatRequest) -> Json:
         if not request.reasoning_effort and not (request.model or "").endswith(THINKING_SUFFIX):

@@ -14,7 +14,7 @@ import numpy as np
 
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.protocol.text.constraints import literal
+from inferq_shared.protocol.text.lark import literal
 from inferq_shared.protocol.text.requests import ChatRequest, TextRequest
 from inferq_worker.engines.server.bodies import Bodies, logprobs_fields
 from inferq_worker.engines.server.reply import Reply, spelling

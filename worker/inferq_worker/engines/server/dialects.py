@@ -24,17 +24,20 @@ class Dialect:
     caches_by_slot: bool = False
     # A second request ends the first one's stream.
     takes_one_request: bool = False
-    # It goes on with a last message of the assistant's, and does not answer it.
+    # It goes on with a last message of the assistant's, though nothing asks for that.
     continues_last_message: bool = False
 
 
 _LLAMA_SAMPLING = {"top_k": "top_k", "min_p": "min_p", "repetition_penalty": "repeat_penalty"}
-_OF_VLLM = ("top_k", "min_p", "repetition_penalty", "ignore_eos", "skip_special_tokens", "chat_template_kwargs")
+_OF_VLLM = (
+    *("top_k", "min_p", "repetition_penalty", "ignore_eos", "skip_special_tokens", "chat_template_kwargs"),
+    *("min_tokens", "stop_token_ids", "truncate_prompt_tokens", "continue_final_message", "echo", "prompt_logprobs"),
+)
 
 VLLM = Dialect("vLLM", {name: name for name in _OF_VLLM}, "structured_outputs", tokenizer="vllm", takes_cache_salt=True)
 LLAMA_SERVER = Dialect(
     "llama-server",
-    _LLAMA_SAMPLING | {name: name for name in ("ignore_eos", "chat_template_kwargs")},
+    _LLAMA_SAMPLING | {name: name for name in ("ignore_eos", "chat_template_kwargs", "continue_final_message")},
     "grammar",
     forces_calls_by="required",
     tokenizer="llama-server",

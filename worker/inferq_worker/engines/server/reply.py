@@ -4,8 +4,8 @@ from itertools import accumulate
 
 from inferq_shared.ids import new_id
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.protocol.text.requests import ChatRequest, TextRequest
-from inferq_shared.protocol.text.results import Choice
+from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, TextRequest
+from inferq_shared.protocol.text.results import Choice, top_logprobs, with_function_call
 from inferq_shared.protocol.usage import Usage
 from inferq_worker.engines.server.upstream import ServerFault
 
@@ -13,7 +13,8 @@ from inferq_worker.engines.server.upstream import ServerFault
 class Reply:
     def __init__(self, request: TextRequest) -> None:
         self.choice = Choice()
-        self.usage: Usage | None = None
+        # All zeros until the server has given it.
+        self.usage = Usage()
         self.truncated = False
         self.deltas = 0
         # Each token with its alternatives, in the form that a chat has.
@@ -45,6 +46,15 @@ class Reply:
             "tool_calls": calls,
             "logprobs": self._logprobs(tokens) if tokens else None,
         }
+        if isinstance(request := self._request, CompletionRequest) and request.reports_prompt:
+            if request.max_tokens == 0:
+                # vLLM writes a token regardless.
+                delta, choice = delta if request.echo else {}, choice | {"finish_reason": "length"}
+                self.usage = self.usage._replace(output_tokens=0)
+            if request.prompt_logprobs is not None:
+                delta["prompt_logprobs"] = [_ranked(row, request.prompt_logprobs) for row in choice["prompt_logprobs"]]
+        if isinstance(request, ChatRequest) and request.functions:
+            delta = with_function_call(delta)
         self.tokens += tokens
         if reason := choice.get("finish_reason"):
             if reason in ("abort", "error"):
@@ -72,7 +82,7 @@ class Reply:
         return {
             "tokens": [token["token"] for token in tokens],
             "token_logprobs": [token["logprob"] for token in tokens],
-            "top_logprobs": [{o["token"]: o["logprob"] for o in token["top_logprobs"][:count]} for token in tokens],
+            "top_logprobs": [_alternatives(token, count) for token in tokens],
             "text_offset": list(accumulate((len(t["token"]) for t in tokens[:-1]), initial=len(self.choice.content))),
         }
 
@@ -95,6 +105,19 @@ def _tokens(logprobs: Json) -> list[Json]:
         {"token": token, "logprob": own, "top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()]}
         for token, own, top in rows
     ]
+
+
+def _alternatives(token: Json, count: int) -> Json | None:
+    """The likeliest, and the token itself, which vLLM puts first. An echo's first token has none."""
+    if token["logprob"] is None:
+        return None
+    likeliest = sorted(token["top_logprobs"], key=lambda other: -other["logprob"])[:count]
+    return top_logprobs((other["token"], other["logprob"]) for other in [*likeliest, token])
+
+
+def _ranked(row: Json | None, count: int) -> Json | None:
+    """A row of vLLM's `prompt_logprobs`: the prompt's own token, then the likeliest."""
+    return row and {token: e for place, (token, e) in enumerate(row.items()) if not place or e["rank"] <= count}
 
 
 def _entry(token: Json) -> Json:

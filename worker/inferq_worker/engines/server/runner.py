@@ -10,6 +10,7 @@ from inferq_shared.errors import InferqError, describe
 from inferq_shared.process import log_failure
 from inferq_shared.protocol.jobs import Job, Json
 from inferq_shared.protocol.kinds import text_kind
+from inferq_shared.protocol.text.requests import CompletionRequest
 from inferq_shared.protocol.usage import Usage
 from inferq_shared.redis.events import EventBatch
 from inferq_worker.engines.base import Attempt, RunContext, Runner
@@ -155,16 +156,17 @@ class ServerRunner(Runner[Plan]):
     def _record(self, call: Call, reply: Reply) -> None:
         attempt, replies = call.attempt, self._jobs[call.attempt]
         replies[call] = reply
-        self._scheduler.remove(call, reply.usage.output_tokens if reply.usage else 0)
+        self._scheduler.remove(call, reply.usage.output_tokens)
         self._scheduler.fill()
         kind, ended = text_kind(attempt.job.kind), {call: reply for call, reply in replies.items() if reply}
         # A prompt counts once, however many answers it has.
         usages = [
-            usage._replace(input_tokens=0, cached_tokens=0) if other.index % call.request.n else usage
-            for other, usage in ((other, reply.usage or Usage()) for other, reply in ended.items())
+            reply.usage._replace(input_tokens=0, cached_tokens=0) if other.index % call.request.n else reply.usage
+            for other, reply in ended.items()
         ]
         usage = Usage(*map(sum, zip(*usages, strict=True)))
-        kind.require_room(call.request, usage.output_tokens)
+        echoes = isinstance(call.request, CompletionRequest) and call.request.reports_prompt
+        kind.require_room(call.request, usage.output_tokens + echoes * call.request.n * usage.input_tokens)
         if len(ended) == len(replies):
             choices, truncated = [r.choice for r in ended.values()], any(r.truncated for r in ended.values())
             seconds = awake_time() - min(other.started_at or awake_time() for other in ended)

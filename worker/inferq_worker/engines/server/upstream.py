@@ -11,7 +11,7 @@ import httpx
 from httpx_sse import EventSource, SSEError
 
 from inferq_shared import jsontext
-from inferq_shared.errors import InferqError, describe
+from inferq_shared.errors import InferqError, describe, prompt_too_long
 from inferq_shared.protocol.jobs import Json
 from inferq_worker.machine.clock import awake_time
 
@@ -114,7 +114,7 @@ def _failure(status: int, body: str | bytes, retry_after: str | None = None) -> 
         said = said.get(name, said) if isinstance(said, dict) else said
     message = str(said).strip()[:_SHOWN_CHARS]
     if 400 <= status < 500 and status not in _NOT_THE_REQUESTS:
-        code = "context_length_exceeded" if _TOO_LONG.search(message) else "invalid_request"
-        return InferqError(f"The server refused the request: {message}", code)
+        refusal = f"The server refused the request: {message}"
+        return prompt_too_long(refusal) if _TOO_LONG.search(message) else InferqError(refusal)
     wait_s = float(retry_after) if retry_after and retry_after.isdecimal() else 0
     return ServerFault(f"The server answered {status}: {message}", status, wait_s)

@@ -75,8 +75,8 @@ class Chooser:
         """The tokens that the longest choice takes, with the white space and markers before it."""
         return 2 + len(self._lead(Start())) + max(len(self._encode(choice)) for choice in choices)
 
-    def rounds(self, answer: Sequence, choices: list[str], start: Start | None, padded: bool) -> Rounds:
-        """`start`: None for a raw prompt. `padded`: the answer starts with a space to drop."""
+    def rounds(self, answer: Sequence, choices: list[str], start: Start | None) -> Rounds:
+        """`start`: None for a raw prompt."""
         section = start.reasoning if start and start.may_reason else None
         if start and section and start.place == "before" and not (yield from self._opens(answer, section, start)):
             section = None
@@ -87,7 +87,7 @@ class Chooser:
         if answer.ended:
             return
         lead = self._lead(start, section) if start else []
-        spaced = padded and not section and not lead
+        spaced = answer.padded and not section and not lead
         paths = [lead + self._encode(f" {choice}" if spaced else choice) for choice in choices]
         scores = yield from _search(answer, paths)
         if not np.isfinite(scores.max()):
@@ -159,7 +159,4 @@ def _children(paths: list[list[int]], depth: int, members: list[int]) -> dict[in
 
 def _run(answer: Sequence, *probes: Probe) -> Rounds:
     yield list(probes)
-    if not answer.arrival:
-        # The first probe has read the prompt in the answer's stead.
-        first = probes[0]
-        answer.arrival, answer.cached_tokens = first.arrival, min(first.cached_tokens, answer.prompt_tokens)
+    answer.follow(probes[0])

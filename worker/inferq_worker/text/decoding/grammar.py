@@ -1,6 +1,5 @@
 """Holds an answer to a request's constraints, with llguidance."""
 
-import math
 import re
 import threading
 from collections.abc import Collection, Mapping
@@ -12,6 +11,7 @@ from numpy.typing import NDArray
 
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import DEFAULT_OWNER
+from inferq_shared.protocol.text.patterns import repeats_in
 from inferq_worker.text.markers import Markers
 
 # llguidance finds all of a forced run in one call, on the engine's thread. Past this length, it is told not to look.
@@ -48,7 +48,9 @@ class Grammar:
 
     def _check(self) -> None:
         if self.failed:
-            raise InferqError(f"The constraint cannot be met: {self._matcher.get_error()[:400]}", "invalid_schema")
+            # llguidance's own message quotes the grammar and the parser's state.
+            message = "The constraint cannot be met: no answer fits it, or it is too complex to follow."
+            raise InferqError(message, "invalid_schema")
 
 
 class Grammars:
@@ -77,10 +79,8 @@ class Grammars:
 
 def _may_force_long_runs(lark: str) -> bool:
     """An overestimate, by the longest literal and the counts of repetitions. A false alarm costs only speed."""
-    counts = [int(count) for count in re.findall(r'(?:\{\s*|"minLength": )([0-9]{1,9})', lark)]
-    nested = math.prod(max(1, int(count)) for count in re.findall(r"[)}?*+]\{\s*([0-9]{1,9})", lark))
     longest_literal = max(map(len, re.findall(r'"(?:[^"\\]|\\.)*+"', lark)), default=0)
-    return max(max(counts, default=1) * nested, longest_literal) > _MAX_FORCED_CHARS
+    return max(repeats_in(lark), longest_literal) > _MAX_FORCED_CHARS
 
 
 class _Tokens:

@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.fair_share import Flow
 from inferq_worker.text.decoding.drafts import Drafter
+from inferq_worker.text.decoding.logprobs import PromptScores
 from inferq_worker.text.model import Logits
 from inferq_worker.text.picture import Tile
 from inferq_worker.text.shortlist import Shortlist
@@ -23,6 +24,8 @@ class Scheduled(ABC):
         self.max_length = max_length
         self.greedy = greedy
         self.error: InferqError | None = None
+        # With these, it wants the logits after each of its tokens, and not only after the last.
+        self.scores: PromptScores | None = None
 
         # The scheduler's bookkeeping.
         self.arrival = 0
@@ -33,6 +36,8 @@ class Scheduled(ABC):
         # Lengths at which to keep a copy of the slot, on an engine that cannot rewind to them.
         self.snapshots: set[int] = set()
         self.cached_tokens = 0
+        # What it finds cached, its own job has computed.
+        self.follows = False
         self.started_at: float | None = None
         self.drafter: Drafter | None = None
 
@@ -54,6 +59,12 @@ class Scheduled(ABC):
     def temperature(self) -> float:
         """At which a shortlist's blocks are to be weighed. 0 if they are not needed."""
         return 0
+
+    def follow(self, first: "Scheduled") -> None:
+        """Take the place in the queue of what has read the prompt in this one's stead."""
+        if not self.arrival:
+            self.follows = True
+            self.arrival, self.cached_tokens = first.arrival, min(first.cached_tokens, self.prompt_tokens)
 
     @abstractmethod
     def advance(self, logits: Logits | Shortlist) -> None: ...

@@ -26,6 +26,8 @@ log = logging.getLogger(__name__)
 _RESERVED_ANSWER_TOKENS = 256
 # A job waits a step for another's prefix only if that saves this many tokens.
 _WORTH_WAITING_TOKENS = 8
+# About the most rows of logits that a step computes for scored prompts. Each is as long as the vocabulary.
+_SCORED_TOKENS_A_STEP = 128
 
 _order = attrgetter("order")
 
@@ -42,6 +44,8 @@ class Scheduler:
         self._engine = engine
         self._max_running = engine.slots // 2
         self._step_tokens = step_tokens
+        # How much of a step's budget a scored token takes.
+        self._scoring_cost = -(-step_tokens // _SCORED_TOKENS_A_STEP)
         self._slots = Slots(engine)
         self._short_context_tokens: float = getattr(engine, "short_context_tokens", math.inf)
         self._shortlist: Callable[..., list[Shortlist]] | None = getattr(engine, "shortlist", None)
@@ -123,6 +127,8 @@ class Scheduler:
         longest = 0
         # The last token is always computed, for its logits.
         for slot, length in self._slots.matches(sequence.scope, sequence.tokens[:-1], lambda: best.length):  # noqa: B023
+            if sequence.scores:
+                length = sequence.scores.shared_with(self._slots.scores.get(slot), length)
             holder = self._running.get(slot)
             computed = holder.computed if holder else self._slots.length(slot)
             longest = max(longest, length)
@@ -150,7 +156,7 @@ class Scheduler:
         return True
 
     def _start(self, sequence: Scheduled, prefix: Prefix) -> None:
-        sequence.slot = self._slots.take(sequence.scope, sequence.tokens, keep=prefix.slot)
+        sequence.slot = self._slots.take(sequence.scope, sequence.tokens, prefix.slot, sequence.scores)
         sequence.started_at = sequence.started_at or awake_time()
         self._running[sequence.slot] = sequence
         self._flows[sequence.flow] += 1
@@ -167,7 +173,9 @@ class Scheduler:
         if prefix.slot is not None:
             sequence.computed = self._engine.share(prefix.slot, sequence.slot, prefix.length)
             self._slots.touch(prefix.slot)
-        if len(sequence.tokens) == sequence.prompt_tokens:
+        if sequence.scores:
+            sequence.scores.start_at(sequence.computed, self._slots.scores.get(cast(int, prefix.slot)))
+        if len(sequence.tokens) == sequence.prompt_tokens and not sequence.follows:
             sequence.cached_tokens = sequence.computed
 
     def _choose(self) -> list[Feed]:
@@ -184,12 +192,13 @@ class Scheduler:
                 # Each of a more urgent job's tokens waits for the whole step.
                 budget = min(budget, max(1, share // 4))
             unread = len(sequence.tokens) - sequence.computed
-            count = 1 if unread == 1 else self._chunk_length(sequence, max(0, min(unread, budget)))
+            cost = self._scoring_cost if sequence.scores else 1
+            count = 1 if unread == 1 else self._chunk_length(sequence, max(0, min(unread, -(-budget // cost))))
             if count and sequence not in self._following:
-                budgets[sequence.owner] = budget - (count if unread > 1 else 0)
+                budgets[sequence.owner] = budget - (count * cost if unread > 1 else 0)
                 tokens = sequence.tokens[sequence.computed : sequence.computed + count]
                 draft = self._draft(sequence) if count == unread else []
-                logits = int(count == unread) + len(draft)
+                logits = count if sequence.scores else int(count == unread) + len(draft)
                 feeds.append(
                     Feed(sequence.slot, sequence.computed, tokens + draft, logits, sequence.tiles, sequence.long)
                 )
@@ -232,7 +241,7 @@ class Scheduler:
         changed = []
         for feed in feeds:
             sequence = self._running[feed.slot]
-            known = len(feed.tokens) - max(0, feed.logits - 1)
+            known = len(feed.tokens) - (0 if sequence.scores else max(0, feed.logits - 1))
             sequence.computed += known
             if not self._engine.rewinds and sequence.computed in sequence.snapshots:
                 self._slots.snapshot(feed.slot, sequence.tokens[: sequence.computed])
@@ -270,6 +279,10 @@ class Scheduler:
 def _advance(sequence: Scheduled, rows: Logits | list[Shortlist], draft: Iterable[int]) -> None:
     """Sample as if there were no draft. While the answer agrees with it, the next logits are already there."""
     try:
+        if sequence.scores:
+            for logits in rows:
+                sequence.advance(logits)
+            return
         sequence.advance(rows[0])
         for guess, logits in zip(draft, rows[1:], strict=True):
             if sequence.stopped or sequence.tokens[sequence.computed] != guess:

@@ -6,7 +6,7 @@ import numpy as np
 
 from inferq_shared.protocol.fair_share import Flow
 from inferq_shared.protocol.jobs import DEFAULT_OWNER, Json
-from inferq_shared.protocol.text.requests import ChatRequest, TextRequest
+from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, TextRequest
 from inferq_worker.text.decoding.grammar import Grammar
 from inferq_worker.text.decoding.logprobs import Logprobs
 from inferq_worker.text.decoding.penalties import Penalties
@@ -34,9 +34,10 @@ class Sequence(Scheduled):
         visible_controls: Collection[int] = (),
         end_tokens: Collection[int] | None = None,
         only_reasons: bool = False,
+        echoed_chars: int = 0,
     ) -> None:
         context = model.engine.context_tokens
-        max_length = min(len(prompt) + (request.max_tokens or context), context)
+        max_length = context if request.max_tokens is None else min(len(prompt) + request.max_tokens, context)
         super().__init__(prompt, tiles or {}, Flow(priority, owner), max_length, greedy=not request.temperature)
         # Its place among the job's choices.
         self.index = index
@@ -44,22 +45,37 @@ class Sequence(Scheduled):
         # Not yet taken by the runner.
         self.deltas: list[Json] = []
         self.finish_reason: str | None = None
+        # An earlier attempt has sent its beginning.
+        self.resumed = False
         # With `only_reasons`, it stops without ending where its grammar does, and `conclude` adds the answer.
         self._only_reasons = only_reasons
         self._reasoned = False
 
         chat = isinstance(request, ChatRequest)
+        opens_turn = isinstance(request, ChatRequest) and not request.continue_final_message
         self._vocabulary = model.vocabulary
         self._end_tokens = () if request.ignore_eos else end_tokens or model.vocabulary.end_tokens
+        if request.stop_token_ids:
+            self._end_tokens = {*self._end_tokens, *request.stop_token_ids}
+        self._min_tokens = request.min_tokens
+        # lm-evaluation-harness drops an echo's last log probability as that of the one new token, whichever it is.
+        self._reports_end = isinstance(request, CompletionRequest) and request.echo
         self._visible_controls = visible_controls
-        self._padded = chat and model.vocabulary.pads_first_word
+        # The answer's first word comes with a space to drop.
+        self.padded = opens_turn and model.vocabulary.pads_first_word
         self._output = output or Output()
         self._grammar = grammar
-        self._penalties = Penalties(request, len(prompt)) if Penalties.wanted(request) else None
+        self._penalties = Penalties(request, len(prompt), self._end_tokens) if Penalties.wanted(request) else None
         self._sampler = Sampler(request, index)
         self._logprobs = (
-            None if request.alternatives is None else Logprobs(model.vocabulary, request.alternatives, chat)
+            None
+            if request.alternatives is None
+            else Logprobs(model.vocabulary, request.alternatives, chat, echoed_chars)
         )
+
+    @property
+    def answer_tokens(self) -> int:
+        return len(self.tokens) - self.prompt_tokens
 
     @property
     def ended(self) -> bool:
@@ -104,7 +120,7 @@ class Sequence(Scheduled):
 
     def resume(self, tokens: Iterable[int]) -> None:
         """Add tokens that an earlier attempt has sent."""
-        start = len(self.tokens)
+        start, self.resumed = len(self.tokens), True
         self.force(tokens)
         self.deltas.clear()
         if self._logprobs:
@@ -139,10 +155,12 @@ class Sequence(Scheduled):
         if self._only_reasons and complete and not last and not at_end:
             complete, self._reasoned = False, True
         at_limit = len(self.tokens) >= self.max_length
+        if self._min_tokens:
+            self._output.suspend_stops(self.answer_tokens <= self._min_tokens)
         was_reasoning = self._output.reasoning
         deltas = self._output.push(piece, last=complete or at_limit)
         self.reasoning_tokens += was_reasoning or self._output.reasoning
-        if logprobs and not at_end:
+        if logprobs and (not at_end or self._reports_end):
             deltas = deltas or [{}]
             deltas[0]["logprobs"] = logprobs
         self.deltas += deltas
@@ -157,4 +175,4 @@ class Sequence(Scheduled):
         if token >= len(pieces) or (token in self._vocabulary.controls and token not in self._visible_controls):
             return b""
         first = len(self.tokens) == self.prompt_tokens + 1
-        return pieces[token].removeprefix(b" ") if first and self._padded else pieces[token]
+        return pieces[token].removeprefix(b" ") if first and self.padded else pieces[token]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable, Iterator
 
 import numpy as np
 
+from inferq_worker.text.decoding.logprobs import PromptScores
 from inferq_worker.text.model import Engine
 
 _TOKEN_BYTES = 8
@@ -21,6 +22,8 @@ class Slots:
         # What a slot holds or, while its prompt is being read, is going to hold.
         self._tokens: dict[int, bytes] = {}
         self._scopes: dict[int, Hashable] = {}
+        # For a slot whose prompt was scored. They cover all that it has computed.
+        self.scores: dict[int, PromptScores] = {}
         # Slots with no job, least recently used first.
         self._cached: dict[int, None] = {}
 
@@ -41,12 +44,14 @@ class Slots:
                 floor = longer_than()
                 start = wanted[: (floor + 1) * _TOKEN_BYTES]
 
-    def take(self, scope: Hashable, tokens: list[int], keep: int | None) -> int:
+    def take(self, scope: Hashable, tokens: list[int], keep: int | None, scores: PromptScores | None) -> int:
         if not self._empty:
             self.evict(keep)
         slot = self._empty.pop()
         self._scopes[slot] = scope
         self._tokens[slot] = _packed(tokens)
+        if scores:
+            self.scores[slot] = scores
         return slot
 
     def cache(self, slot: int, tokens: list[int]) -> None:
@@ -62,7 +67,7 @@ class Slots:
 
     def snapshot(self, slot: int, tokens: list[int]) -> None:
         """Cache a copy of a slot that holds exactly these tokens."""
-        copy = self.take(self._scopes[slot], tokens, keep=None)
+        copy = self.take(self._scopes[slot], tokens, keep=None, scores=self.scores.get(slot))
         self.cache(copy, tokens[: self._engine.share(slot, copy, len(tokens))])
 
     def touch(self, slot: int) -> None:
@@ -81,4 +86,5 @@ class Slots:
     def _free(self, slot: int) -> None:
         self._engine.free(slot)
         del self._tokens[slot]
+        self.scores.pop(slot, None)
         self._empty.append(slot)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import regex
 
-from inferq_shared.protocol.text.constraints import Spacing
+from inferq_shared.protocol.text.lark import Spacing
 from inferq_worker.text.discovery.probes import FUNCTIONS, IDS, NUMBERS, OTHERS, TEXTS
 from inferq_worker.text.formats.calls import CallFormat, Pairs, Style
 from inferq_worker.text.formats.notation import (

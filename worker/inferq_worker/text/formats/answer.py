@@ -52,6 +52,8 @@ class Start(NamedTuple):
     reasoning: Section | None = None
     # What the prompt left of its opener for the model to write.
     unwritten: str = ""
+    # The prompt ends in the middle of the content.
+    continues: bool = False
 
     @property
     def may_reason(self) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from inferq_shared.protocol.text.constraints import Spacing
+from inferq_shared.protocol.text.lark import Spacing
 from inferq_worker.text.formats.notation import KEY, NAME, PLACEHOLDER, TAG, TYPE
 
 # Of an object or a list: {"a": true}; {'a': True}; {a:true}, with the format's own quotes; or tagged like arguments.

@@ -29,6 +29,10 @@ class Output:
     def called(self) -> bool:
         return bool(self._tool_calls and self._tool_calls.count)
 
+    def suspend_stops(self, suspended: bool) -> None:
+        for stops in self._stops:
+            stops.suspended = suspended
+
     def push(self, piece: bytes, *, last: bool = False) -> list[Json]:
         text = self._decoder.decode(piece, final=last)
         if not self._sections or self._sections.passing:

@@ -24,7 +24,7 @@ class Sections:
         self._reader = Reader()
         self._pieces: list[Piece] = []
         self._thought = Trimmed(lambda text: self._pieces.append(Piece(text, is_reasoning=True)))
-        self._stripping = bool(form.content.opener)
+        self._stripping = bool(form.content.opener) and not start.continues
         self._done = False
         self.inside = start.place == "reasoning" and (start.may_reason or not constrained)
         self._reading = self._read(start)
@@ -51,7 +51,7 @@ class Sections:
         elif start.reasoning and start.may_reason and self._constrained:
             if (yield from self._reader.take(rf"\s*{start.reasoning.opens}")):
                 yield from self._reasoning(start.reasoning)
-        elif start.place == "content":
+        elif start.place == "content" and self._format.content.marked:
             yield from self._content()
         yield from self._messages(sections)
         if not self._constrained:

@@ -10,6 +10,8 @@ class Stops:
         # Text that may yet turn out to begin a stop string.
         self._held = ""
         self.stopped = False
+        # Meanwhile a stop string is ordinary text.
+        self.suspended = False
 
     def push(self, text: str, *, last: bool = False) -> str:
         """Returns the text that is now certain to come before the stop."""
@@ -17,7 +19,7 @@ class Stops:
         # The stop that ends first wins, as it would if the text came a character at a time.
         while found := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             end, start = min(found)
-            self._remaining -= 1
+            self._remaining -= not self.suspended
             if not self._remaining:
                 self.stopped = True
                 return passed + text[:start]

@@ -46,6 +46,8 @@ class Conversation:
         self._image_numbers = count()
         conventions, calls = chat.conventions, None if stand_in else chat.answer.calls
         messages = [self._message(message) for message in request.messages]
+        if request.continue_final_message:
+            messages[-1]["content"].append(markers.end_mark)
         tools = [] if request.tool_choice == "none" else [self._tool(tool.function) for tool in request.tools]
         if system_prompt and messages[0]["role"] != "system":
             add_instruction(messages, self._escaped(system_prompt))

@@ -4,9 +4,9 @@ import bisect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
-from inferq_shared.errors import InferqError
+from inferq_shared.errors import InferqError, prompt_too_long
 from inferq_shared.protocol.text.messages import ImagePart, TextPart
-from inferq_shared.protocol.text.requests import ChatRequest
+from inferq_shared.protocol.text.requests import ChatRequest, TextRequest
 from inferq_worker.text.picture import Tile
 
 
@@ -17,6 +17,18 @@ class Prompt:
     # Its last characters, which say whether the template has opened the reasoning or the content.
     ending: str = ""
     truncated: bool = False
+
+
+def room_to_leave(max_tokens: int | None, context_tokens: int) -> int:
+    """The tokens that truncating a prompt leaves for the answer: `max_tokens`, up to a quarter of the context."""
+    quarter = context_tokens // 4
+    return quarter if max_tokens is None else min(max_tokens, quarter)
+
+
+def tokens_to_keep(request: TextRequest, context_tokens: int, needed: int, wanted: int) -> int | None:
+    """By `truncate_prompt_tokens`. -1 leaves the `wanted` room, as does a number that would not leave `needed`."""
+    kept = request.truncate_prompt_tokens
+    return kept if kept is None or 0 < kept <= context_tokens - needed else max(1, context_tokens - max(needed, wanted))
 
 
 def fitted(request: ChatRequest, render: Callable[[ChatRequest], Prompt], most_tokens: int) -> Prompt:
@@ -47,8 +59,7 @@ def longest_marked_chars(request: ChatRequest) -> int:
 
 
 def no_room() -> InferqError:
-    message = "The prompt is too long for the context even without the parts to truncate."
-    return InferqError(message, "context_length_exceeded", "messages")
+    return prompt_too_long("It does so even without the parts to truncate.", "messages")
 
 
 def with_parts_cut(request: ChatRequest, chars: int) -> ChatRequest:

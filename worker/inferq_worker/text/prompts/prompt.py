@@ -2,12 +2,13 @@
 
 import secrets
 import threading
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from inferq_shared.errors import InferqError
+from inferq_shared.errors import InferqError, prompt_too_long
 from inferq_shared.outbound import Network
 from inferq_shared.protocol.jobs import DEFAULT_OWNER
 from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest
@@ -17,7 +18,7 @@ from inferq_worker.text.markers import Markers
 from inferq_worker.text.model import TextModel
 from inferq_worker.text.picture import Tile, flatten
 from inferq_worker.text.prompts.conversation import Conversation
-from inferq_worker.text.prompts.fitting import Prompt, fitted
+from inferq_worker.text.prompts.fitting import Prompt, fitted, tokens_to_keep
 from inferq_worker.text.prompts.images import ImageReader
 
 _PIECE_CHARS = 2**14
@@ -61,13 +62,14 @@ class PromptFormat:
 
         `stand_in`: tools and calls are spelled out in the Hermes format, even if the model has its own.
         """
+        kept = tokens_to_keep(request, self._context_tokens, needed, wanted)
         if isinstance(request, ChatRequest):
             urls = [part.image_url for part in request.images]
             layouts = self._images.layouts(urls, owner) if self._images else []
-            render = partial(self._chat, layouts=layouts, stand_in=stand_in)
+            render = partial(self._chat, layouts=layouts, stand_in=stand_in, kept=kept)
             param, prompts = "messages", [fitted(request, render, self._context_tokens - wanted)]
         else:
-            param, prompts = "prompt", [Prompt(self._raw(prompt)) for prompt in request.prompt]
+            param, prompts = "prompt", [self._raw(prompt, kept) for prompt in request.prompt]
         for prompt in prompts:
             if not prompt.tokens:
                 raise InferqError("The prompt is empty.", param=param)
@@ -75,22 +77,59 @@ class PromptFormat:
                 raise self._too_long(str(len(prompt.tokens)), param)
         return prompts
 
-    def _raw(self, prompt: str | list[int]) -> list[int]:
+    def _raw(self, prompt: str | list[int], kept: int | None) -> Prompt:
         if isinstance(prompt, list):
             if not all(0 <= token < len(self._vocabulary.pieces) for token in prompt):
                 raise InferqError(f"prompt: token ids run from 0 to {len(self._vocabulary.pieces) - 1}", param="prompt")
-            return prompt
-        with self._tokenising(prompt, "prompt"):
-            tokens, start = self._vocabulary.encode(prompt, controls=True), self._vocabulary.start_token
-        return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
+            return self._cut(prompt, kept) if kept else Prompt(prompt)
+        start = self._vocabulary.start_token
 
-    def _chat(self, request: ChatRequest, layouts: list[list[int | Tile]], stand_in: bool) -> Prompt:
+        def encode(text: str) -> list[int]:
+            tokens = self._vocabulary.encode(text, controls=True)
+            return tokens if start is None or tokens[:1] == [start] else [start, *tokens]
+
+        if kept:
+            return self._cut(self._last_tokens(prompt, encode, kept), kept)
+        with self._tokenising(prompt, "prompt"):
+            return Prompt(encode(prompt))
+
+    def _cut(self, tokens: list[int], kept: int) -> Prompt:
+        """To its last tokens. A BOS stays in front, since models are lost without it."""
+        if len(tokens) <= kept:
+            return Prompt(tokens)
+        front = tokens[:1] if tokens[0] == self._vocabulary.start_token and kept > 1 else []
+        return Prompt(front + tokens[len(front) - kept :], truncated=True)
+
+    def _last_tokens(self, text: str, encode: Callable[[str], list[int]], kept: int) -> list[int]:
+        """The text's first token and at least its last `kept`, from tokenising little more than those."""
+        chars = _CHARS_A_TOKEN * (kept + _CUT_TOKENS)
+        with self._long_texts if len(text) > _PIECE_CHARS else nullcontext():
+            while chars < len(text):
+                if len(tokens := encode(text[-chars:])) > kept + _CUT_TOKENS:
+                    return encode(text[: self._longest_token_bytes])[:1] + tokens
+                chars *= 2
+            return encode(text)
+
+    def _rendered(self, request: ChatRequest, conversation: Conversation) -> str:
         if self.chat.template is None:
             raise InferqError("This model has no chat template. Send it a completion instead.", param="messages")
-        conversation = Conversation(request, self.chat, self.markers, self._check_text, self._system_prompt, stand_in)
-        text = self.chat.template.render(
-            conversation.spelled(self._image_text), conversation.tools, conversation.options
-        )
+        messages, continues = conversation.spelled(self._image_text), request.continue_final_message
+        text = self.chat.template.render(messages, conversation.tools, conversation.options, prompt=not continues)
+        if continues and text.count(self.markers.end_mark) != 1:
+            message = "continue_final_message: the model's chat template does not show the last message as it is"
+            raise InferqError(message, "unsupported_parameter", "continue_final_message")
+        return text.partition(self.markers.end_mark)[0] if continues else text
+
+    def _chat(self, request: ChatRequest, layouts: list[list[int | Tile]], stand_in: bool, kept: int | None) -> Prompt:
+        # A request cannot have both, but the number may be the model's default.
+        kept = None if request.images else kept
+        check_text = (lambda _: None) if kept else self._check_text
+        conversation = Conversation(request, self.chat, self.markers, check_text, self._system_prompt, stand_in)
+        text = self._rendered(request, conversation)
+        if kept:
+            return replace(
+                self._cut(self._last_tokens(text, self.markers.encode, kept), kept), ending=text[-_ENDING_CHARS:]
+            )
         first, *after_images = text.split(self._placeholder)
         if len(after_images) != len(request.images) or (after_images and not self._images):
             raise InferqError("The model's chat template has no place for one of the images.", param="messages")
@@ -138,5 +177,6 @@ class PromptFormat:
             yield
 
     def _too_long(self, count: str, param: str) -> InferqError:
-        message = f"The prompt has {count} tokens, but the context holds {self._context_tokens}, answer included."
-        return InferqError(message, "context_length_exceeded", param)
+        # Older releases of LiteLLM know only these words for the limit.
+        limit = f"this model's maximum context length is {self._context_tokens} tokens, answer included"
+        return prompt_too_long(f"It has {count} tokens, and {limit}.", param)

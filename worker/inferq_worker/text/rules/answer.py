@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from inferq_shared.protocol.text.constraints import json_lark
+from inferq_shared.protocol.text.lark import json_lark
 from inferq_shared.protocol.text.requests import Schema
 from inferq_worker.text.formats.answer import AnswerFormat, Section, Start
 from inferq_worker.text.formats.calls import CallFormat

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from inferq_shared.protocol.text.constraints import json_lark, literal
+from inferq_shared.protocol.text.lark import json_lark, literal
 from inferq_shared.protocol.text.requests import Schema
 from inferq_worker.text.formats.calls import ESCAPING_QUOTES, Pairs, Style
 from inferq_worker.text.formats.notation import KEY, KEY_PATTERN, TYPE

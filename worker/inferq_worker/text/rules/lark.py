@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Hashable, Iterable, Mapping
 
-from inferq_shared.protocol.text.constraints import literal
+from inferq_shared.protocol.text.lark import literal
 from inferq_worker.text.formats.notation import ID, INDEX, PLACEHOLDER, through_first_tag
 from inferq_worker.text.markers import any_of
 
