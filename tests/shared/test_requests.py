@@ -92,9 +92,9 @@ def test_a_schema_may_come_as_text():
 
 
 def test_other_servers_fields_are_taken_only_when_they_ask_for_nothing():
-    assert admit(min_tokens=0, stop_token_ids=[], add_generation_prompt=True, typical_p=1.0) == admit()
-    with pytest.raises(InferqError, match="min_tokens"):
-        admit(min_tokens=1)
+    assert admit(mirostat=0, truncation_side="left", extra_body={}, typical_p=1.0) == admit()
+    with pytest.raises(InferqError, match="mirostat"):
+        admit(mirostat=1)
 
 
 def test_the_reference_names_every_field():

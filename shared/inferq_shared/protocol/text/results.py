@@ -91,7 +91,7 @@ def deltas_of(result: Json) -> list[Json]:
     deltas = []
     for choice in result["choices"]:
         message = choice.get("message") or {"content": choice["text"]}
-        said = message["content"], message.get("reasoning_content", ""), message.get("tool_calls", [])
+        said = message["content"] or "", message.get("reasoning_content", ""), message.get("tool_calls", [])
         whole = Choice(*said, choice["logprobs"], choice.get("choice_probabilities"), choice.get("prompt_logprobs"))
         whole.add({"function_call": message.get("function_call")})
         place = {"index": choice["index"]} if len(result["choices"]) > 1 else {}

@@ -11,6 +11,7 @@ from PIL import Image
 
 from faulty_server import FaultyServer
 from harness import Stack, content, line, text_of, until
+from inferq_shared.limits import MAX_SAMPLINGS
 from inferq_worker.engines.server.retries import MAX_OWN_FAULTS
 from pictures import data_url, image_part, saved, square
 
@@ -93,6 +94,7 @@ def test_a_refusal_fails_the_job_at_once_in_the_servers_words(stack, server, mes
     with pytest.raises(openai.BadRequestError, match=message) as refusal:
         stack.openai.chat.completions.create(model="model", stream=True, **say("no"))
     assert (refusal.value.code, len(server.bodies)) == (code, 1)
+    assert ("prompt is too long: it exceeds the context window" in str(refusal.value)) == (code != "invalid_request")
 
 
 def test_a_line_that_always_makes_a_working_server_fail_does_not_hold_up_its_batch(stack, server):
@@ -184,7 +186,17 @@ def test_the_server_gets_pictures_as_bytes_and_never_a_url(stack, server):
     assert (sent[0], upright.format, upright.size, upright.getpixel((0, 0))) == (plain, "JPEG", (20, 40), (255,) * 3)
 
 
-@pytest.mark.parametrize("fields", [{"top_k": 5}, {"guided_regex": "a+"}, {"no_repeat_ngram_size": 2}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"top_k": 5},
+        {"guided_regex": "a+"},
+        {"no_repeat_ngram_size": 2},
+        {"min_tokens": 1},
+        {"stop_token_ids": [1]},
+        {"truncate_prompt_tokens": 9},
+    ],
+)
 def test_a_field_that_the_server_would_ignore_is_refused_by_name(stack, server, fields):
     error = stack.run(say("no", **fields))["error"]
     assert (error["code"], [error["param"]], server.bodies) == ("unsupported_parameter", list(fields), [])
@@ -194,12 +206,49 @@ def test_a_field_that_the_server_would_ignore_is_refused_by_name(stack, server, 
     "fields",
     [
         {"guided_choice": ["yes", "no"]},
-        {"response_format": {"type": "json_object"}},
         {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"},
     ],
 )
 def test_a_constraint_that_the_server_ignores_is_an_error_and_not_an_answer(stack, server, fields):
     assert stack.run(say("perhaps", **fields))["error"]["code"] == "engine_error"
+
+
+def test_an_answer_that_does_not_fit_its_schema_is_asked_for_again_unless_it_was_streamed(stack, server):
+    body = say("7", guided_json={"type": "integer", "maximum": 9}, temperature=0)
+    server.on_request = at_first(lambda handler: handler.answer("70"))
+    job = stack.run(body)
+    assert (content(job), text_of(stack.events(job["id"])), job["result"]["usage"]["completion_tokens"]) == (
+        "7",
+        "7",
+        2,
+    )
+    assert [sent["temperature"] > 0 for sent in server.bodies] == [False, True]
+    server.on_request = lambda handler, text: handler.answer("seventy")
+    for stream, samplings in [(False, MAX_SAMPLINGS), (True, 1)]:
+        server.bodies.clear()
+        error = stack.run(body | {"stream": stream})["error"]
+        assert (error["code"], "is not JSON" in error["message"], len(server.bodies)) == (
+            "invalid_answer",
+            True,
+            samplings,
+        )
+
+
+def test_legacy_functions_reach_the_server_as_tools_and_come_back_as_a_function_call(stack, server):
+    function = {"name": "f", "arguments": "{}"}
+
+    def call(handler, text):
+        handler.open_stream()
+        for part in ({"id": "a", "function": {"name": "f", "arguments": "{"}}, {"function": {"arguments": "}"}}):
+            handler.chunk({"choices": [{"delta": {"tool_calls": [{"index": 0, **part}]}}]})
+        usage = {"prompt_tokens": 1, "completion_tokens": 2}
+        handler.chunk({"choices": [{"delta": {}, "finish_reason": "tool_calls"}], "usage": usage})
+        return True
+
+    server.on_request = call
+    (choice,) = stack.run(say("call", functions=[{"name": "f"}]))["result"]["choices"]
+    assert (choice["message"]["function_call"], choice["finish_reason"]) == (function, "function_call")
+    assert (server.bodies[0]["tools"][0]["function"]["name"], server.bodies[0]["parallel_tool_calls"]) == ("f", False)
 
 
 def test_a_server_with_no_logprobs_still_chooses(stack, server):

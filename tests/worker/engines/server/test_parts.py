@@ -8,7 +8,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from inferq_shared.errors import InferqError
-from inferq_shared.protocol.kinds import CHAT
+from inferq_shared.protocol.kinds import CHAT, COMPLETION
 from inferq_shared.settings import ModelSettings, Settings
 from inferq_supervisor.sizes import MemoryUse, size_of
 from inferq_worker.engines.server import vllm
@@ -171,6 +171,16 @@ def test_calls_and_reasoning_are_collected_however_a_server_numbers_them(later):
     calls = [(call["id"], *call["function"].values()) for call in reply.choice.tool_calls]
     assert calls == [("a", "f", '{"x": 1}'), ("b", "g", "{}")]
     assert (reply.choice.reasoning, reply.choice.finish_reason) == ("Hm.", "tool_calls")
+
+
+def test_an_echo_has_the_likeliest_token_though_vllm_lists_the_prompts_own_first():
+    request = COMPLETION.parse({"prompt": "ab", "echo": True, "logprobs": 1, "max_tokens": 0})
+    assert Bodies(VLLM, "m", context_tokens=99).of(JOB, request)["max_tokens"] == 0
+    logprobs = {"tokens": ["a", "b"], "token_logprobs": [None, -5], "top_logprobs": [None, {"b": -5, "c": -1}]}
+    choice = {"text": "ab", "logprobs": logprobs, "finish_reason": "stop"}
+    (reply := Reply(request)).add({"choices": [choice], "usage": {"prompt_tokens": 2, "completion_tokens": 1}})
+    assert reply.choice.logprobs == logprobs | {"text_offset": [0, 1]}
+    assert (reply.choice.finish_reason, reply.usage.output_tokens) == ("length", 0)
 
 
 def chosen(model, choices):

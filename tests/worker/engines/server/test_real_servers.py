@@ -137,6 +137,48 @@ def test_a_prompt_past_the_context_is_refused_as_on_other_engines(stack):
     with pytest.raises(openai.BadRequestError) as refusal:
         stack.openai.chat.completions.create(model="model", stream=True, **ask("word " * 2 * CONTEXT))
     assert refusal.value.code == "context_length_exceeded"
+    assert "prompt is too long" in refusal.value.message
+
+
+def answered_by(stack, servers, field, body):
+    """The result, if this is one of the servers that take the field. The others must refuse it by name."""
+    job = stack.run(body, kind="completion" if "prompt" in body else "chat")
+    if stack.server not in servers:
+        assert (job["error"]["code"], job["error"]["param"]) == ("unsupported_parameter", field)
+    else:
+        assert job["result"], job["error"]
+    return job["result"]
+
+
+def test_a_last_message_is_continued_or_the_field_is_refused(stack):
+    body = ask("What is the capital of France?", continue_final_message=True, max_tokens=2)
+    body["messages"].append({"role": "assistant", "content": "The capital of France is"})
+    if result := answered_by(stack, ["vllm", "llama-server"], "continue_final_message", body):
+        assert result["choices"][0]["message"]["content"] == " Paris."
+
+
+def test_a_prompt_is_scored_or_the_field_is_refused(stack):
+    body = {"prompt": "The capital of France is Paris", "max_tokens": 0}
+    if result := answered_by(stack, ["vllm"], "echo", body | {"echo": True, "logprobs": 1}):
+        (choice,) = result["choices"]
+        first, *_, last = choice["logprobs"]["token_logprobs"]
+        assert (choice["text"], first, last) == (body["prompt"], None, pytest.approx(-0.756, abs=0.02))
+        assert max(choice["logprobs"]["top_logprobs"][1].values()) > choice["logprobs"]["token_logprobs"][1]
+    if result := answered_by(stack, ["vllm"], "prompt_logprobs", body | {"prompt_logprobs": 1}):
+        (choice,) = result["choices"]
+        assert (choice["text"], result["usage"]["completion_tokens"]) == ("", 0)
+        assert [(e["decoded_token"], e["rank"]) for e in choice["prompt_logprobs"][-1].values()] == [(" Paris", 1)]
+
+
+def test_lengths_are_honoured_or_refused(stack):
+    if result := answered_by(stack, ["vllm"], "min_tokens", ask("Say hi.", min_tokens=30, max_tokens=30)):
+        assert result["usage"]["completion_tokens"] == 30
+    full_stop, body = 30, {"prompt": "The capital of France is", "temperature": 0}
+    if result := answered_by(stack, ["vllm"], "stop_token_ids", body | {"stop_token_ids": [full_stop]}):
+        assert result["choices"][0]["text"] == " Paris"
+    long = ask("word " * 2 * CONTEXT + "What is the capital of France?", truncate_prompt_tokens=-1)
+    if result := answered_by(stack, ["vllm"], "truncate_prompt_tokens", long):
+        assert (result["usage"]["prompt_tokens"], result["truncated"]) == (CONTEXT - long["max_tokens"], True)
 
 
 def test_a_users_text_never_becomes_a_turn_marker(stack):
