@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import AnyUrl, Base64Str, BaseModel, Field, SecretStr, TypeAdapter, create_model
 
@@ -45,6 +45,11 @@ class Cat(BaseModel):
     age: int
 
 
+class Litter(BaseModel):
+    kind: Literal["litter"] = "litter"
+    first: "Annotated[Litter | Cat, Field(discriminator='kind')]"
+
+
 def content(*items, **fields):
     return InProcess().choice(chat(*items, **fields))["message"]["content"]
 
@@ -59,6 +64,12 @@ def problem(value, schema, seconds=60):
         (dict[Size, int], '{"l": 2}', '{"l": 2}'),
         (dict[Size, int], '{"x": 2}', '{"l": 2}'),
         (dict[Literal["k"], int], '{"x": 2}', '{"k": 2}'),
+        (dict[date, int], '{"2024-01-0x": 2}', '{"2024-01-01": 2}'),
+        (
+            Litter,
+            '{"kind": "litter", "first": {"xxxx": "cat", "age": 3}}',
+            '{"kind": "litter", "first": {"kind": "cat", "age": 3}}',
+        ),
         (Path, '"/tmp"', '"/tmp"'),
         (SecretStr, '"open"', '"open"'),
         (Base64Str, '"YQ=="', '"YQ=="'),
@@ -79,6 +90,14 @@ def test_what_pydantic_generates_is_taken_and_pydantic_accepts_the_answer(annota
     model.model_validate_json(answer)
 
 
+def test_a_recursive_model_may_be_a_functions_parameters():
+    arguments = '{"kind": "litter", "first": {"kind": "cat", "age": 3}}'
+    tools = [{"type": "function", "function": {"name": "f", "parameters": Litter.model_json_schema()}}]
+    body = chat(f'<tool_call>\n{{"name": "f", "arguments": {arguments}}}\n</tool_call>', tools=tools)
+    (call,) = InProcess().choice(body | {"tool_choice": "required"})["message"]["tool_calls"]
+    assert call["function"]["arguments"] == arguments
+
+
 def test_a_tagged_branch_has_no_keys_that_pydantic_would_drop():
     schema = TypeAdapter(Annotated[Dog | Cat, Field(discriminator="kind")]).json_schema()
     wish = '{"kind": "cat", "age": 3, "more": 1}'
@@ -91,7 +110,9 @@ def test_a_tagged_branch_has_no_keys_that_pydantic_would_drop():
         ({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "null"}}, '{"a": null}', True),
         ({"propertyNames": {"enum": ["a"]}, "additionalProperties": {}, "required": ["a"]}, '{"a": 1}', True),
         ({"propertyNames": {"pattern": "^a", "type": "string"}}, '{"ab": 1}', True),
-        ({"propertyNames": {"maxLength": 1}}, '{"a": 1}', False),
+        ({"propertyNames": {"maxLength": 1}}, '{"a": 1}', True),
+        ({"propertyNames": {"not": {"const": "b"}}}, '{"a": 1}', False),
+        ({"anyOf": [{"not": {}}, {"type": "null"}]}, "null", True),
         ({"format": "base64", "contentEncoding": "base64", "pattern": "^$|^[A-Za-z]{2}==$"}, '"YQ=="', True),
         ({"format": "duration", "pattern": r"^P(?!.*W)(?=\d)(\d+M)?(\d+D)?$"}, '"P3D"', False),
         ({"format": "email", "pattern": r"^(?!\.)(?!.*\.\.)[a-z.]+@[a-z.]+$"}, '"a@b.org"', False),
@@ -245,6 +266,28 @@ def test_a_refusal_gives_the_reason_and_nothing_of_the_grammar(fields, reason):
     with pytest.raises(InferqError, match=reason) as refusal:
         content("1", **fields)
     assert [word for word in ("%json", "start:", "x-guidance", "\n", "^^") if word in refusal.value.message] == []
+
+
+KEYWORDS = ["$ref", "$schema", "additionalProperties", "const", "discriminator", "enum", "format", "items", "maxLength"]
+KEYWORDS += ["minimum", "multipleOf", "not", "oneOf", "pattern", "patternProperties", "properties", "propertyName"]
+KEYWORDS += ["propertyNames", "required", "type", "uniqueItems"]
+WORDS = ["#", "#/not", "#/oneOf/0", "(", "(?!a)", "a", "date", "object", "string", "", 0, -1, 1e308, True, False, None]
+JUNK = st.recursive(
+    st.sampled_from(WORDS),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(KEYWORDS), inner),
+)
+
+
+@settings(max_examples=200)
+@given(st.dictionaries(st.sampled_from(KEYWORDS), JUNK, max_size=3), JUNK)
+def test_a_malformed_schema_gets_a_verdict_or_a_refusal_and_never_a_crash(schema, value):
+    try:
+        CHAT.validate(CHAT.parse(chat(guided_json=schema)))
+        verdict = problem(value, schema, seconds=1)
+    except InferqError as refusal:
+        assert (refusal.code, "%json" in refusal.message) == ("invalid_schema", False)
+    else:
+        assert verdict is None or verdict.startswith("at $")
 
 
 def test_maps_within_maps_do_not_make_the_grammar_grow_without_bound():

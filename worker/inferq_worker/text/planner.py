@@ -48,32 +48,26 @@ class Planner:
 
     def plan(self, job: Job, body: Json) -> Answers:
         request = self._defaults.request_of(job, body)
-        size = len(self._model.vocabulary.pieces)
-        for param in ("logit_bias", "stop_token_ids"):
-            if not all(0 <= token < size for token in getattr(request, param)):
-                raise InferqError(f"{param}: token ids run from 0 to {size - 1}", param=param)
-        prompts, shape = self._prompts(job, request)
+        self._require_known_tokens(request)
+        # What outlives planning is without the prompts, which may hold megabytes of pictures.
+        dropped = type(request).model_fields.keys() & {"messages", "prompt"}
+        options = request.model_copy(update=dict.fromkeys(dropped, ()))
+        prompts, shape = self._prompts(job, request, options)
         echoed_tokens = 0
         if isinstance(request, CompletionRequest) and request.reports_prompt:
             echoed_tokens = request.n * sum(len(prompt.tokens) for prompt in prompts)
             text_kind(job.kind).require_room(request, echoed_tokens)
         echoes = self._echoes(request, prompts)
         start_answer = partial(self._answer, job, prompts, echoes, shape)
-        sequences, rounds = zip(
-            *(start_answer(request, index) for index in range(request.n * len(prompts))), strict=True
-        )
+        started = [start_answer(options, index) for index in range(request.n * len(prompts))]
         promises = promises_of(request)
         reusable = request.is_reusable and bool(self._model.weights_id)
         fingerprint = self._fingerprint(job, request, prompts, echoes)
-        # Without its prompts, which may hold megabytes of pictures.
-        options = request.model_copy(
-            update=dict.fromkeys(type(request).model_fields.keys() & {"messages", "prompt"}, ())
-        )
         return Answers(
             job,
             options,
-            list(sequences),
-            list(rounds),
+            [sequence for sequence, _ in started],
+            [rounds for _, rounds in started],
             # A search among choices starts again with each attempt.
             secrets.token_hex() if request.choice_probabilities else fingerprint,
             answer_key=fingerprint if reusable else None,
@@ -85,15 +79,23 @@ class Planner:
             result_tokens=echoed_tokens,
         )
 
-    def _prompts(self, job: Job, request: ChatRequest | CompletionRequest) -> tuple[list[Prompt], Shape]:
+    def _require_known_tokens(self, request: TextRequest) -> None:
+        size = len(self._model.vocabulary.pieces)
+        for param, tokens in {"logit_bias": list(request.logit_bias), "stop_token_ids": request.stop_token_ids}.items():
+            if not all(0 <= token < size for token in tokens):
+                raise InferqError(f"{param}: token ids run from 0 to {size - 1}", param=param)
+
+    def _prompts(
+        self, job: Job, request: ChatRequest | CompletionRequest, options: TextRequest
+    ) -> tuple[list[Prompt], Shape]:
         """With the model's own format for calls, unless its template or a grammar cannot take the request's."""
-        needed = (
-            self._chooser.longest(request.choices) if request.choice_probabilities else int(request.max_tokens != 0)
-        )
+        needed = 0 if request.max_tokens == 0 else 1
+        if request.choice_probabilities:
+            needed = self._chooser.longest(request.choices)
 
         def prepare(stand_in: bool) -> tuple[list[Prompt], Shape]:
             prompts = self._format.prompts(request, job.owner, needed, self._wanted_room(request, needed), stand_in)
-            return prompts, self._shapes.of(request, prompts[0].ending, job.owner, stand_in)
+            return prompts, self._shapes.of(options, prompts[0].ending, job.owner, stand_in)
 
         try:
             return prepare(stand_in=False)

@@ -9,7 +9,8 @@ from inferq_shared.limits import MAX_GRAMMAR_CHARS, MAX_REGEX_CHARS
 from inferq_shared.protocol.text.lark import json_lark, literal, regex_lark, verdict_on
 from inferq_shared.protocol.text.messages import AllowedToolChoice, Function
 from inferq_shared.protocol.text.requests import ChatRequest, CompletionRequest, Schema, TextRequest
-from inferq_shared.protocol.text.schemas import Enforced, closed, enforced, require_within
+from inferq_shared.protocol.text.rewriting import closed, referenced
+from inferq_shared.protocol.text.schemas import Enforced, enforced, require_within
 
 
 class Rule(NamedTuple):
@@ -47,7 +48,7 @@ def promised_arguments(request: TextRequest) -> dict[str, Schema]:
     if not isinstance(request, ChatRequest):
         return {}
     functions = (function for function in request.callable_functions if request.must_call or function.strict)
-    return {function.name: {"type": "object", **function.parameters} for function in functions}
+    return {function.name: _as_object(function.parameters) for function in functions}
 
 
 def argument_schemas(request: TextRequest) -> dict[str, Schema]:
@@ -102,6 +103,14 @@ def _enforced_arguments(request: TextRequest) -> Iterator[tuple[Function, Enforc
             # A function fails on an argument that it lacks.
             schema = closed(promised[function.name]) if function.name in promised else {"type": "object"}
             yield function, enforced(_param(function), schema)
+
+
+def _as_object(parameters: Schema) -> Schema:
+    """pydantic gives a recursive model as a reference, beside which llguidance takes no keyword."""
+    target = referenced(parameters.get("$ref"), parameters)
+    return (
+        parameters if isinstance(target, dict) and target.get("type") == "object" else {"type": "object", **parameters}
+    )
 
 
 def _param(function: Function) -> str:

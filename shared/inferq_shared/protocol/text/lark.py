@@ -48,7 +48,7 @@ def regex_lark(pattern: str) -> str:
     return grammar.removeprefix("start:").strip()
 
 
-@lru_cache(512)
+@lru_cache(256)
 def verdict_on(lark: str) -> Verdict:
     failed, messages = LLMatcher.validate_grammar_with_warnings(f"start: {lark}")
     if not failed:

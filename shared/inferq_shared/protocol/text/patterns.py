@@ -3,11 +3,27 @@
 import math
 import re
 from functools import lru_cache
+from typing import Any
 
 import regex
 
 from inferq_shared.limits import MAX_UNROLLED_REPEATS
 from inferq_shared.protocol.text.lark import json_lark, verdict_on
+
+_DAY = "(0[1-9]|1[0-9]|2[0-8])"
+_LEAP_YEAR = "([1-9][0-9](0[48]|[2468][048]|[13579][26])|([2468][048]|[13579][26])00)"
+_DATE = f"([1-9][0-9]{{3}}-((0[1-9]|1[0-2])-{_DAY}|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)|{_LEAP_YEAR}-02-29)"
+_CLOCK = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?(Z|[+-]{_CLOCK})"
+_LABEL = "[A-Za-z0-9]+(-+[A-Za-z0-9]+)*"
+# For the places where llguidance's own formats cannot be used.
+FORMAT_PATTERNS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "email": rf"[A-Za-z0-9_+'-]+(\.[A-Za-z0-9_+'-]+)*@{_LABEL}(\.{_LABEL})+",
+    "uuid": "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+}
 
 _TOKEN = re.compile(r"\\.|\[\^?\]?(?:\\.|[^\]\\])*+\]|\(\?<?[=!]|.", re.DOTALL)
 _LOOKAROUNDS = ("(?=", "(?!", "(?<=", "(?<!")
@@ -20,6 +36,10 @@ def string_lark(keyword: str, value: str) -> str:
 
 def is_regular(pattern: str) -> bool:
     return not verdict_on(string_lark("pattern", pattern)).problem
+
+
+def is_known_format(name: Any) -> bool:
+    return isinstance(name, str) and verdict_on(string_lark("format", name)).exact
 
 
 @lru_cache(64)

@@ -118,6 +118,12 @@ def test_only_what_was_asked_is_sent_and_by_the_servers_names():
     assert Bodies(VLLM, "m").of(JOB, request)["tool_choice"] == tools[1]
 
 
+def test_llama_cpp_gets_a_map_that_may_have_keys_though_it_passes_over_their_pattern():
+    schema = {"type": "object", "propertyNames": {"pattern": "^a"}, "additionalProperties": {"type": "null"}}
+    sent = Bodies(LLAMA_SERVER, "m").of(JOB, chat(guided_json=schema))["response_format"]["json_schema"]["schema"]
+    assert sent == {"type": "object", "additionalProperties": {"anyOf": [{"type": "null"}]}}
+
+
 def test_every_system_message_is_heard_as_one():
     roles = {"developer": "One.", "user": "Hi", "system": "Two."}
     request = prepare_messages(chat(messages=[{"role": r, "content": t} for r, t in roles.items()]), "Unused.", [])

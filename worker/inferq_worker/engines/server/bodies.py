@@ -10,6 +10,7 @@ from inferq_shared.protocol.jobs import Job, Json
 from inferq_shared.protocol.text.constraints import content_regex, enforced_content
 from inferq_shared.protocol.text.messages import ImagePart, Message, NamedToolChoice, TextPart
 from inferq_shared.protocol.text.requests import THINKING_SUFFIX, ChatRequest, CompletionRequest, TextRequest
+from inferq_shared.protocol.text.rewriting import without_pattern_properties
 from inferq_worker.engines.server.dialects import Dialect
 from inferq_worker.text.discovery.template import require_settable, thinking_options
 from inferq_worker.text.prompts.fitting import room_to_leave, tokens_to_keep
@@ -108,8 +109,10 @@ class Bodies:
         return tokens_to_keep(request, self._context_tokens, 1, room_to_leave(request.max_tokens, self._context_tokens))
 
     def schema_fields(self, request: TextRequest, schema: Json) -> Json:
-        if self.dialect.grammars == "grammar" and isinstance(request, CompletionRequest):
-            return {"json_schema": schema}
+        if self.dialect.grammars == "grammar":
+            schema = without_pattern_properties(schema)
+            if isinstance(request, CompletionRequest):
+                return {"json_schema": schema}
         if not self.dialect.has_json_schema:
             return {"response_format": {"type": "json_object", "schema": schema}}
         return {"response_format": {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}}

@@ -22,9 +22,8 @@ from referencing.exceptions import Unresolvable
 from inferq_shared.errors import InferqError, describe
 from inferq_shared.limits import MAX_CHECK_S
 from inferq_shared.protocol.text.lark import literal
-from inferq_shared.protocol.text.patterns import backtracking, is_regular, string_lark
+from inferq_shared.protocol.text.patterns import backtracking, is_known_format, is_regular, string_lark
 from inferq_shared.protocol.text.requests import Schema
-from inferq_shared.protocol.text.schemas import is_known_format
 
 Errors = Iterator[ValidationError]
 Keyword = Callable[[Any, Any, Any, Schema], Errors]
