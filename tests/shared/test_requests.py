@@ -98,7 +98,7 @@ def test_other_servers_fields_are_taken_only_when_they_ask_for_nothing():
 
 
 def test_the_reference_names_every_field():
-    page = (Path(__file__).parents[2] / "docs" / "text.md").read_text("utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "text.md").read_text("utf-8").replace("```", "")
     documented = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", page))))
     bodies = [item for module in (messages, requests) for item in vars(module).values() if isinstance(item, type)]
     names = set()
