@@ -68,8 +68,6 @@ def test_every_field_of_the_openai_package_is_honoured_ignored_or_refused_by_nam
     refused = fields - set(ChatRequest.model_fields) - ChatRequest.ignored
     assert refused == {
         "audio",
-        "function_call",
-        "functions",
         "modalities",
         "moderation",
         "verbosity",

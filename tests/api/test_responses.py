@@ -87,11 +87,6 @@ def transcript(stack, response):
         (ask(CALL, CALL, tools=TOOLS, parallel_tool_calls=False), [ROME], "completed"),
         (ask(CALL, tools=TOOLS, max_output_tokens=50), [("function_call", 'weather{"cit')], "incomplete"),
         (ask(CALL, tools=TOOLS, tool_choice="none"), [("message", CALL)], "completed"),
-        (
-            ask("So.", CALL, tools=TOOLS, tool_choice={"type": "allowed_tools", "tools": TOOLS[1:]}),
-            [("message", "So.")],
-            "completed",
-        ),
     ],
 )
 def test_whole_streamed_and_stored_responses_agree_and_fit_the_openai_packages_types(stack, body, items, status):
@@ -113,6 +108,12 @@ def test_a_stream_opens_and_closes_each_item_and_part(stack):
 def test_a_call_can_be_required(stack, choice):
     (call,) = stack.openai.responses.create(**ask("No", tools=TOOLS, tool_choice=choice)).output
     assert (call.name, call.arguments in ('{"city": "Oslo"}', '{"city": "Rome"}')) == ("weather", True)
+
+
+def test_only_an_allowed_tool_can_be_called(stack):
+    choice = {"type": "allowed_tools", "tools": TOOLS[1:]}
+    response = stack.openai.responses.create(**ask(CALL, tools=TOOLS, tool_choice=choice, max_output_tokens=200))
+    assert {item.name for item in response.output if item.type == "function_call"} == {"time"}
 
 
 def test_the_openai_packages_helpers_parse_an_answer_that_is_held_to_its_format(stack):

@@ -6,7 +6,7 @@ import json
 import pytest
 from jsonschema import Draft202012Validator
 
-from inferq_shared.protocol.text import constraints
+from inferq_shared.protocol.text import schemas
 from inferq_shared.tables.schema import read_schema
 from tabular import bodies, rows
 
@@ -81,5 +81,5 @@ def test_a_recursive_object_can_end(sent):
 
 def test_a_schema_that_compiles_only_while_open_is_sent_open_with_a_remark(sent, monkeypatch, caplog):
     schema = {"properties": {"x": NAME}}
-    monkeypatch.setattr(constraints, "MAX_SCHEMA_CHARS", len(json.dumps(read_schema(schema))))
+    monkeypatch.setattr(schemas, "MAX_SCHEMA_CHARS", len(json.dumps(read_schema(schema))))
     assert (sent(schema).is_valid({"x": INVENTED}), "cannot be closed" in caplog.text) == (True, True)

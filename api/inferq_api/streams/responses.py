@@ -59,7 +59,7 @@ class ResponseStream:
             yield [_error_event(error) | {"sequence_number": max(self._last, 0)}]
 
     async def _groups(self) -> AsyncGenerator[list[Json], None]:
-        output, background = await self._prepare()
+        output, background = Output(self._job.id), (await self._options())["background"]
         if background:
             yield await self._opening(("created", "queued"), "queued")
         async with aclosing(follow(self._hub, self._job.id, self._cursor)) as events:
@@ -67,7 +67,7 @@ class ResponseStream:
                 if name == "delta":
                     yield self._numbered(output.add(data), self._cursor.origin)
                 elif name == "restart":
-                    output, _ = await self._prepare()
+                    output = Output(self._job.id)
                     yield self._restart(background)
                 elif name == "done":
                     opening = [] if background or self._started else await self._opening(("created",), "in_progress")
@@ -76,10 +76,6 @@ class ResponseStream:
                     self._started = True
                     names = ("in_progress",) if background else ("created", "in_progress")
                     yield await self._opening(names, "in_progress")
-
-    async def _prepare(self) -> tuple[Output, bool]:
-        options = await self._options()
-        return Output(self._job.id, options), options["background"]
 
     async def _options(self) -> Json:
         return await run_in_threadpool(self._database.read, responses.options, self._job.id)

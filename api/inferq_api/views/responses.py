@@ -15,7 +15,7 @@ def read_response(connection: Connection, job: Job) -> Json:
     # The events, unlike the result, have the order in which text and calls came.
     deltas = outputs.events(connection, job)[1:] if job.ended else []
     complete = response_status(job.status, job.result) == "completed"
-    return response_json(job, options, Output(job.id, options).collect(deltas, complete))
+    return response_json(job, options, Output(job.id).collect(deltas, complete))
 
 
 def input_page(connection: Connection, job: Job, page: Page) -> tuple[list[Json], bool]:

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.tables.schema import referenced
+from inferq_shared.protocol.text.rewriting import referenced
 
 _DEFINITIONS = ("$defs", "definitions")
 _OF_PLAIN_OBJECTS = {"type", "properties", "required", "additionalProperties", "title", "description", "$schema"}

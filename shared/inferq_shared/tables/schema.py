@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
+from inferq_shared.protocol.text.rewriting import referenced
 from inferq_shared.tables.formats.text import read_text
 
 # The keywords whose schemas each describe a value of their own, by name or by place.
@@ -113,16 +113,6 @@ def _parts(node: Json, root: Json) -> list[Json]:
     if any(map(_lists_keys, parts)):
         add(("allOf", *_UNIONS, "then", "else"))
     return parts
-
-
-def referenced(reference: Any, root: Json) -> Any:
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        return None
-    node: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        children = {str(n): child for n, child in enumerate(node)} if isinstance(node, list) else node
-        node = children.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(children, dict) else None
-    return node
 
 
 def _lists_keys(node: Json) -> bool:

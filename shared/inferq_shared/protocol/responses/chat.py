@@ -41,17 +41,18 @@ def in_own_terms(error: InferqError) -> InferqError:
 
 
 def _tools(request: ResponseRequest) -> Json:
-    tools, given = request.tools, request.tool_choice
-    choice: str | Json | None
-    if isinstance(given, AllowedTools):
-        names = {tool.name for tool in given.tools}
-        tools, choice = [tool for tool in tools if tool.name in names], given.mode
-    elif isinstance(given, NamedFunction):
-        choice = {"type": "function", "function": {"name": given.name}}
-    else:
-        choice = given if "tool_choice" in request.model_fields_set else None
-    functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in tools]
+    functions = [tool.model_dump(exclude={"type"}, exclude_none=True) for tool in request.tools]
+    choice = _tool_choice(request.tool_choice) if "tool_choice" in request.model_fields_set else None
     return {"tools": [{"type": "function", "function": function} for function in functions], "tool_choice": choice}
+
+
+def _tool_choice(given: str | NamedFunction | AllowedTools) -> str | Json:
+    if isinstance(given, NamedFunction):
+        return {"type": "function", "function": {"name": given.name}}
+    if isinstance(given, AllowedTools) and given.mode != "none":
+        allowed = {"mode": given.mode, "tools": list(map(_tool_choice, given.tools))}
+        return {"type": "allowed_tools", "allowed_tools": allowed}
+    return given if isinstance(given, str) else "none"
 
 
 def _messages(items: list[Json]) -> list[Json]:

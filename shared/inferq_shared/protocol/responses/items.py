@@ -2,21 +2,15 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from inferq_shared.ids import new_id
 from inferq_shared.limits import MAX_PARTS
-from inferq_shared.protocol.body import Body
+from inferq_shared.protocol.body import OpenBody
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.text.messages import ImageUrl
 
 ID_PREFIXES = {"message": "msg_", "reasoning": "rs_", "function_call": "fc_", "function_call_output": "fco_"}
-
-
-class Lenient(Body):
-    """Clients keep notes of their own in items and tools, so unknown keys there are ignored."""
-
-    model_config = ConfigDict(extra="ignore")
 
 
 def only_types(what: str, *types: str) -> BeforeValidator:
@@ -30,17 +24,17 @@ def only_types(what: str, *types: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-class Text(Lenient):
+class Text(OpenBody):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]
     text: str
 
 
-class Refusal(Lenient):
+class Refusal(OpenBody):
     type: Literal["refusal"]
     text: str = Field(alias="refusal")
 
 
-class Image(Lenient):
+class Image(OpenBody):
     type: Literal["input_image"]
     image_url: Annotated[str, AfterValidator(lambda url: ImageUrl(url=url).url)]
     detail: Literal["auto", "low", "high", "original"] = "auto"
@@ -79,7 +73,7 @@ def _spelled(part: Text | Refusal | Image, by_model: bool = False) -> Json:
     return output_text(part.text, []) if by_model else {"type": "input_text", "text": part.text}
 
 
-class Message(Lenient):
+class Message(OpenBody):
     type: Literal["message"] = "message"
     id: str | None = None
     role: Literal["system", "developer", "user", "assistant"]
@@ -89,7 +83,7 @@ class Message(Lenient):
         return {"role": self.role, "content": [_spelled(part, self.role == "assistant") for part in self.content]}
 
 
-class Reasoning(Lenient):
+class Reasoning(OpenBody):
     type: Literal["reasoning"]
     id: str | None = None
     summary: Texts = []
@@ -102,7 +96,7 @@ class Reasoning(Lenient):
         }
 
 
-class FunctionCall(Lenient):
+class FunctionCall(OpenBody):
     type: Literal["function_call"]
     id: str | None = None
     call_id: str
@@ -113,7 +107,7 @@ class FunctionCall(Lenient):
         return {"call_id": self.call_id, "name": self.name, "arguments": self.arguments}
 
 
-class FunctionCallOutput(Lenient):
+class FunctionCallOutput(OpenBody):
     type: Literal["function_call_output"]
     id: str | None = None
     call_id: str
@@ -126,7 +120,7 @@ class FunctionCallOutput(Lenient):
         return {"call_id": self.call_id, "output": [_spelled(part) for part in self.output]}
 
 
-class Reference(Lenient):
+class Reference(OpenBody):
     """Stands for an item of a stored response's output."""
 
     type: Literal["item_reference"]

@@ -10,19 +10,15 @@ from inferq_shared.protocol.responses.items import output_text
 class Output:
     """One item is open at a time. The same deltas always give the same events, which is how a stream resumes."""
 
-    def __init__(self, job_id: str, options: Json) -> None:
+    def __init__(self, job_id: str) -> None:
         # Those that are done.
         self.items: list[Json] = []
         self._job_id = job_id
-        choice = options["tool_choice"]
-        limited = isinstance(choice, dict) and choice["type"] == "allowed_tools"
-        self._allowed = {tool["name"] for tool in choice["tools"]} if limited else None
         self._open: Json | None = None
         self._pieces: list[str] = []
         self._logprobs: list[Json] = []
         # Of tokens whose text is still held back, or is not a message's.
         self._unsent_logprobs: list[Json] = []
-        self._suppressing = False
         self._events: list[Json] = []
 
     def add(self, delta: Json) -> list[Json]:
@@ -56,11 +52,8 @@ class Output:
     def _add_call(self, call: Json) -> None:
         function = call["function"]
         if "id" in call:
-            # The model is shown only the allowed tools, but may know others from earlier turns.
-            self._suppressing = self._allowed is not None and function["name"] not in self._allowed
-            if not self._suppressing:
-                self._begin("function_call", call_id=call["id"], name=function["name"], arguments="")
-        if function["arguments"] and not self._suppressing:
+            self._begin("function_call", call_id=call["id"], name=function["name"], arguments="")
+        if function["arguments"]:
             self._append("response.function_call_arguments.delta", function["arguments"])
 
     def _continue(self, item_type: str, **fields: object) -> None:

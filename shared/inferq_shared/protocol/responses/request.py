@@ -4,11 +4,11 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
-from inferq_shared.limits import MAX_MESSAGES
-from inferq_shared.protocol.body import Body, RequestBody
+from inferq_shared.limits import MAX_MESSAGES, MAX_TOOLS
+from inferq_shared.protocol.body import Body, OpenBody, RequestBody
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.protocol.options import Metadata, WebhookUrl
-from inferq_shared.protocol.responses.items import Item, Lenient, Reference, only_types
+from inferq_shared.protocol.responses.items import Item, Reference, only_types
 
 _LOGPROBS = "message.output_text.logprobs"
 # Fields that mean what they do in a chat request, which also checks their ranges.
@@ -53,7 +53,7 @@ _REPEATED = {
 }
 
 
-class FunctionTool(Lenient):
+class FunctionTool(OpenBody):
     type: Literal["function"]
     name: str
     description: str | None = None
@@ -61,7 +61,7 @@ class FunctionTool(Lenient):
     strict: bool = False
 
 
-class NamedFunction(Lenient):
+class NamedFunction(OpenBody):
     type: Literal["function"]
     name: str
 
@@ -72,7 +72,7 @@ _ONLY_FUNCTIONS = only_types("tool", "function")
 class AllowedTools(Body):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "none", "required"] = "auto"
-    tools: list[Annotated[NamedFunction, _ONLY_FUNCTIONS]] = Field(max_length=512, fail_fast=True)
+    tools: list[Annotated[NamedFunction, _ONLY_FUNCTIONS]] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 def _form_of_choice(choice: Any) -> str:
@@ -154,7 +154,7 @@ class ResponseRequest(RequestBody):
     webhook_url: WebhookUrl | None = None
     include: list[str] = Field([], max_length=64)
 
-    tools: list[Annotated[FunctionTool, _ONLY_FUNCTIONS]] = Field([], max_length=512, fail_fast=True)
+    tools: list[Annotated[FunctionTool, _ONLY_FUNCTIONS]] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     text: TextOptions = TextOptions()
