@@ -19,9 +19,9 @@ from inferq_worker.engines.base import Logits, TextModel
 from inferq_worker.engines.loading import load_model
 from inferq_worker.machine.cpus import usable_cores
 from inferq_worker.machine.placement import Share
-from inferq_worker.text.decoding.scheduler import Scheduler
 from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.prompts.prompt import PromptFormat
+from inferq_worker.text.runner import scheduler_for
 from workloads import SMALLEST_MODEL
 
 ENGINES = ["default", "int8", "llama-cpp", *compare.OPENVINO]
@@ -49,7 +49,7 @@ def answer(settings: ModelSettings, lines: list[bytes]) -> list[Answer]:
     model = load_model(settings, Share(usable_cores(), 2**32))
     prompts, requests = PromptFormat(model, settings), [ChatRequest(**json.loads(line)["body"]) for line in lines]
     sequences = [Recorded(model, request, prompts.prompts(request)[0].tokens) for request in requests]
-    scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens, model.max_drafting_jobs)
+    scheduler = scheduler_for(model, settings)
     for sequence in sorted(sequences, key=lambda sequence: sequence.tokens):
         scheduler.add(sequence)
     while scheduler.busy:

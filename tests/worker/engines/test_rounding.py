@@ -18,6 +18,8 @@ from inferq_worker.engines.kernels import packing
 from inferq_worker.engines.kernels.logits import shortlists
 from inferq_worker.engines.packed import files
 from inferq_worker.text.decoding.sampler import Sampler
+from inferq_worker.text.decoding.scheduler import Scheduler
+from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.shortlist import Shortlist
 from subjects import rwkv7
 from subjects.every import SUBJECTS
@@ -41,6 +43,34 @@ def test_the_default_arithmetic_conforms(name):
     for check in conformance.CHECKS:
         conformance.run(check, subject)
     assert {layers.dtype for layers in subject.engine.memory.layers.values()} == {torch.float16}
+
+
+class Recorded(Sequence):
+    def advance(self, logits):
+        self.rows = [*getattr(self, "rows", ()), (logits.whole() if isinstance(logits, Shortlist) else logits).copy()]
+        super().advance(logits)
+
+
+@pytest.mark.parametrize("options", [{}, {"int8": True}, {"window": 100}], ids=["default", "int8", "window"])
+def test_a_seeded_answers_logits_are_the_same_to_the_last_bit_in_any_company(tmp_path, options):
+    save_tiny(tmp_path, "mistral", head_dim=32, sliding_window=options.get("window"), **GQA)
+    model, tokens = load(tmp_path, device="cpu", int8="int8" in options), list(range(1000, 1400))
+    request = CompletionRequest(prompt="a", seed=0, temperature=1, max_tokens=12)
+
+    def logits(step_tokens, company):
+        for slot in range(model.engine.slots):
+            model.engine.free(slot)
+        scheduler, sequence = Scheduler(model.engine, step_tokens), Recorded(model, request, tokens[:250])
+        for length, seed in company:
+            scheduler.add(Sequence(model, request.model_copy(update={"seed": seed}), [*tokens[:length], 7]))
+        scheduler.add(sequence)
+        while scheduler.busy:
+            scheduler.step()
+        return np.stack(sequence.rows), sequence.cached_tokens
+
+    (alone, _), (together, shared) = logits(512, []), logits(37, [(400, None), (171, 1), (3, 2), (249, None)])
+    np.testing.assert_array_equal(together, alone)
+    assert shared == 171
 
 
 def test_rwkv_conforms_on_packed_weights(monkeypatch):

@@ -25,6 +25,8 @@ class Feed(NamedTuple):
     tiles: Mapping[int, Tile] = {}
     # The sequence is longer than the engine's `short_context_tokens`, though this feed may end before that.
     long: bool = False
+    # For a sequence that is sampled with a seed, where its answer starts. Its logits should not depend on other feeds.
+    seeded_from: int | None = None
 
 
 class Rows(NamedTuple):
@@ -139,3 +141,5 @@ class TextModel:
     vram_bytes: Callable[[], int] | None = None
     # How to parse an answer, in transformers' terms, if the tokenizer says.
     response_template: Mapping[str, Any] | None = None
+    # A smaller model's, of the same vocabulary. It guesses the next tokens of a job that runs alone.
+    draft_engine: Engine | None = None

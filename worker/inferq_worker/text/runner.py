@@ -14,6 +14,7 @@ from inferq_shared.settings import ModelSettings
 from inferq_worker.jobs.attempt import Attempt
 from inferq_worker.jobs.runner import RunContext, Runner
 from inferq_worker.text.answers import Answers
+from inferq_worker.text.decoding.draft_model import DraftModel
 from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.scheduler import Scheduler
 from inferq_worker.text.decoding.sequence import Sequence
@@ -24,6 +25,12 @@ from inferq_worker.text.planner import Planner
 log = logging.getLogger(__name__)
 
 
+def scheduler_for(model: TextModel, settings: ModelSettings) -> Scheduler:
+    small, step_tokens = model.draft_engine, settings.step_tokens
+    draft_model = DraftModel(small, len(model.vocabulary.pieces), step_tokens) if small else None
+    return Scheduler(model.engine, step_tokens, settings.draft_tokens, model.max_drafting_jobs, draft_model)
+
+
 class TextRunner(Runner[Answers]):
     def __init__(self, model: TextModel, settings: ModelSettings, allowed_networks: Collection[Network]) -> None:
         chats = settings.chat_template or model.chat_template
@@ -31,7 +38,7 @@ class TextRunner(Runner[Answers]):
         self.device, self.set_threads, self.vram_bytes = model.device, model.set_threads, model.vram_bytes
         self.path = getattr(model.engine, "path", "batched")
         self._planner = Planner(model, settings, allowed_networks)
-        self._scheduler = Scheduler(model.engine, settings.step_tokens, settings.draft_tokens, model.max_drafting_jobs)
+        self._scheduler = scheduler_for(model, settings)
         self._inbox: SimpleQueue[dict[Attempt, Answers]] = SimpleQueue()
         self._answers: dict[Attempt, Answers] = {}
         self._attempts: dict[Scheduled, Attempt] = {}

@@ -21,6 +21,7 @@ def chat_request(request: ResponseRequest, items: list[Json]) -> Json:
     schema = {"json_schema": {"name": form.name, "schema": form.definition}} if form.type == "json_schema" else {}
     translated = {
         "max_tokens": request.max_output_tokens,
+        "stream": request.stream,
         "logprobs": request.wants_logprobs,
         "reasoning_effort": request.reasoning.effort,
         "response_format": form.type != "text" and {"type": form.type, **schema},

@@ -21,6 +21,8 @@ class Span(NamedTuple):
     length: int
     # The ranges of its own rows, counted from 0, that each hold a tile of a picture.
     tiles: tuple[tuple[int, int], ...] = ()
+    # The feed's `seeded_from`.
+    seeded_from: int | None = None
 
 
 class Mask(NamedTuple):

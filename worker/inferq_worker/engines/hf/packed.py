@@ -115,7 +115,7 @@ class PackedEngine:
             # What is computed again keeps its cells, so that it needs no more room.
             self._cells.extend(feed.slot, max(0, end - len(self._cells.of(feed.slot))))
             tiles = tile_ranges(feed.tokens, feed.tiles)
-            spans.append(Span(self._cells.of(feed.slot)[:end], row, len(feed.tokens), tiles))
+            spans.append(Span(self._cells.of(feed.slot)[:end], row, len(feed.tokens), tiles, feed.seeded_from))
             row += len(feed.tokens)
             self._record(feed, tiles)
         has_pictures = self._vision and any(self._slots[feed.slot].history.tiles for feed in feeds)

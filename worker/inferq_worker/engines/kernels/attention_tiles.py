@@ -10,7 +10,7 @@ import numpy as np
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.kernels.compiler import inner, parallel
 from inferq_worker.engines.kernels.microkernel import PANEL, tile_product
-from inferq_worker.engines.kernels.plan import AttentionPlan
+from inferq_worker.engines.kernels.plan import BLOCK_KEYS, AttentionPlan
 from inferq_worker.engines.kernels.quantize import LEAST_SCALE, LONG_LENGTH, SHORT_LENGTH, scale_of
 from inferq_worker.engines.kernels.vectors import (
     LANES,
@@ -32,14 +32,13 @@ from inferq_worker.engines.kernels.vectors import (
 
 MAX_WIDTH = 1024
 LOWEST = -1e30
-_BLOCK_KEYS = 64
 # It divides every head's size.
 _TILE_ROWS = max(4, LANES // 2)
 # From one cell of a block to the next. The odd line spreads cells over the cache.
 _STRIDE = MAX_WIDTH + 16
 # A block's largest weight as an integer, and the length of a column of values that keeps their product within 32 bits.
 _TOP_WEIGHT = 16_000
-_VALUE_LENGTH = SHORT_LENGTH * LONG_LENGTH / (_TOP_WEIGHT * np.sqrt(_BLOCK_KEYS))
+_VALUE_LENGTH = SHORT_LENGTH * LONG_LENGTH / (_TOP_WEIGHT * np.sqrt(BLOCK_KEYS))
 # How far, in powers of two, a block's reference score may lie under the highest score so far.
 _REFERENCE_RANGE = 20
 _START, _END, _SCALE, _MAXIMUM, _REFERENCE, _DENOMINATOR, _SOFTMAX_SIZE = range(0, 7 * PANEL, PANEL)
@@ -67,19 +66,19 @@ def attend_tiles(
     index: int, queries: Floats, memory: Cache, scale: float, cap: float, plan: AttentionPlan, sums: Floats
 ) -> None:
     (task, key_head), (size, width) = divmod(index, len(memory)), (queries.shape[2], memory.shape[2])
-    first, last, in_integers = plan.wide[task, 0], plan.wide[task, 1], plan.in_integers
-    group, begin, end = queries.shape[1] // len(memory), plan.starts[first], plan.ends[last - 1]
+    first, last, begin = plan.wide[task, 0], plan.wide[task, 1], plan.wide[task, 2]
+    group, end, in_integers = queries.shape[1] // len(memory), plan.ends[last - 1], plan.wide[task, 3] != 0
     count, words = (last - first) * group, -(-size // PANEL) * LANES if in_integers else size
     partials, heads = scratch(count).view(np.int32), scratch(count).view(np.int32)
     for query in range(count):
         partials[query], heads[query] = first + query // group, key_head * group + query % group
         _prefetch_all(queries[plan.rows[partials[query]], heads[query]])
-    prefetch_cells(memory[key_head], plan.cells[begin : min(end, begin + _BLOCK_KEYS)])
+    prefetch_cells(memory[key_head], plan.cells[begin : min(end, begin + BLOCK_KEYS)])
     # A panel's state is its queries, their outputs and their softmax state.
     panels, outputs, softmax = -(-count // PANEL), words * PANEL, (words + width - size) * PANEL
     state = scratch(panels * (softmax + _SOFTMAX_SIZE)).reshape(panels, softmax + _SOFTMAX_SIZE)
-    block, scores = scratch(_BLOCK_KEYS * _STRIDE), scratch(_BLOCK_KEYS * PANEL)
-    key_scales, value_scales = scratch(_BLOCK_KEYS), scratch(width - size)
+    block, scores = scratch(BLOCK_KEYS * _STRIDE), scratch(BLOCK_KEYS * PANEL)
+    key_scales, value_scales = scratch(BLOCK_KEYS), scratch(width - size)
     _clear(state)
     for start in range(0, count, LANES):
         columns, used = state[start // PANEL, start % PANEL :], min(LANES, count - start)
@@ -94,10 +93,10 @@ def attend_tiles(
             _prefetch_all(sums[partial, heads[query]])
         for i in range(0, words, LANES):
             transpose(block[i:], _STRIDE, columns[i * PANEL :], PANEL)
-    for start in range(begin, end, _BLOCK_KEYS):
+    for start in range(begin, end, BLOCK_KEYS):
         _gather(memory[key_head], plan.cells[start:end], in_integers, block, key_scales, value_scales)
         for panel in range(panels):
-            keys = min(_BLOCK_KEYS, plan.ends[partials[min(count, (panel + 1) * PANEL) - 1]] - start)
+            keys = min(BLOCK_KEYS, plan.ends[partials[min(count, (panel + 1) * PANEL) - 1]] - start)
             if keys > 0:
                 # The scores of the padding are masked, whatever they are.
                 own, padded = state[panel], -(-keys // _TILE_ROWS) * _TILE_ROWS
@@ -160,11 +159,11 @@ def _gather(
     value_scales: Floats,
 ) -> None:
     """Copy one block of cells, and prefetch the next. As integers, a word of values has those of two cells."""
-    count, width = min(_BLOCK_KEYS, len(cells)), memory.shape[1]
+    count, width = min(BLOCK_KEYS, len(cells)), memory.shape[1]
     size = width - len(value_scales)
     for key in range(count):
         cell = memory[cells[key]]
-        prefetch_cells(memory, cells[key + _BLOCK_KEYS : key + _BLOCK_KEYS + 1])
+        prefetch_cells(memory, cells[key + BLOCK_KEYS : key + BLOCK_KEYS + 1])
         key_scales[key] = _to_words(cell[:size], SHORT_LENGTH, in_integers, block[key * _STRIDE :])
         for i in range(size, width, LANES):
             store(block, key * _STRIDE + i, load(cell, i))
@@ -201,7 +200,9 @@ def _to_weights(
             store(scores, key * PANEL + half, score)
             top = larger(top, score)
         maximum = larger(load(softmax, _MAXIMUM + half), top)
-        reference, weights = larger(top, maximum - full(_REFERENCE_RANGE)), full(0)
+        # A block that a query does not see leaves its state as it is, to the last bit.
+        earlier, weights = load(softmax, _REFERENCE + half), full(0)
+        reference = if_less(top, full(LOWEST), earlier, larger(top, maximum - full(_REFERENCE_RANGE)))
         for key in range(0, keys, 2):
             first = exp2(load(scores, key * PANEL + half) - reference)
             second = exp2(load(scores, (key + 1) * PANEL + half) - reference)
@@ -211,7 +212,7 @@ def _to_weights(
             else:
                 store(scores, key * PANEL + half, first)
                 store(scores, (key + 1) * PANEL + half, second)
-        keep = exp2(load(softmax, _REFERENCE + half) - reference)
+        keep = exp2(earlier - reference)
         for i in range(half, len(outputs), PANEL):
             store(outputs, i, load(outputs, i) * keep)
         store(softmax, _MAXIMUM + half, maximum)

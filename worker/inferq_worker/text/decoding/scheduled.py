@@ -1,11 +1,13 @@
 """What the scheduler runs."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.fair_share import Flow
 from inferq_worker.text.decoding.drafts import Drafter
 from inferq_worker.text.decoding.logprobs import PromptScores
+from inferq_worker.text.decoding.sampler import likeliest
 from inferq_worker.text.model import Logits
 from inferq_worker.text.picture import Tile
 from inferq_worker.text.shortlist import Shortlist
@@ -23,6 +25,8 @@ class Scheduled(ABC):
         self.priority, self.owner = flow
         self.max_length = max_length
         self.greedy = greedy
+        # It is sampled with a seed.
+        self.seeded = False
         self.error: InferqError | None = None
         # With these, it wants the logits after each of its tokens, and not only after the last.
         self.scores: PromptScores | None = None
@@ -42,9 +46,9 @@ class Scheduled(ABC):
         self.drafter: Drafter | None = None
 
     @property
-    def scope(self) -> tuple[str, bool]:
+    def scope(self) -> tuple[str, bool, bool]:
         """Only sequences of one scope share prefixes. cached_tokens would tell one owner what another has asked."""
-        return self.owner, self.long
+        return self.owner, self.long, self.seeded
 
     @property
     def order(self) -> tuple[int, int]:
@@ -59,6 +63,10 @@ class Scheduled(ABC):
     def temperature(self) -> float:
         """At which a shortlist's blocks are to be weighed. 0 if they are not needed."""
         return 0
+
+    def predictor(self) -> Callable[[Logits], int]:
+        """Picks its coming tokens from another model's logits, as it would from its own."""
+        return likeliest
 
     def follow(self, first: "Scheduled") -> None:
         """Take the place in the queue of what has read the prompt in this one's stead."""

@@ -13,6 +13,7 @@ from inferq_shared.process import log_failure
 from inferq_shared.protocol.fair_share import Flow
 from inferq_worker.jobs.fair_queue import FairQueue
 from inferq_worker.machine.clock import awake_time
+from inferq_worker.text.decoding.draft_model import DraftModel
 from inferq_worker.text.decoding.drafts import AcceptanceRates, Drafter
 from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.slots import Slots
@@ -39,7 +40,12 @@ class Prefix(NamedTuple):
 
 class Scheduler:
     def __init__(
-        self, engine: Engine, step_tokens: int, draft_tokens: int = 0, max_drafting_jobs: float = math.inf
+        self,
+        engine: Engine,
+        step_tokens: int,
+        draft_tokens: int = 0,
+        max_drafting_jobs: float = math.inf,
+        draft_model: DraftModel | None = None,
     ) -> None:
         self._engine = engine
         self._max_running = engine.slots // 2
@@ -52,6 +58,7 @@ class Scheduler:
         # A wrong draft has to be taken back.
         self._draft_tokens = draft_tokens if engine.rewinds else 0
         self._max_drafting_jobs = max_drafting_jobs
+        self._draft_model = draft_model
         self._acceptance: defaultdict[tuple[str, bool], AcceptanceRates] = defaultdict(AcceptanceRates)
         self._arrivals = itertools.count(1)
         self._waiting: FairQueue[Scheduled] = FairQueue(self._max_running, age=_order)
@@ -199,17 +206,25 @@ class Scheduler:
                 tokens = sequence.tokens[sequence.computed : sequence.computed + count]
                 draft = self._draft(sequence) if count == unread else []
                 logits = count if sequence.scores else int(count == unread) + len(draft)
-                feeds.append(
-                    Feed(sequence.slot, sequence.computed, tokens + draft, logits, sequence.tiles, sequence.long)
-                )
+                details = sequence.tiles, sequence.long, sequence.prompt_tokens if sequence.seeded else None
+                feeds.append(Feed(sequence.slot, sequence.computed, tokens + draft, logits, *details))
         return feeds
 
     def _draft(self, sequence: Scheduled) -> list[int]:
         longest = int(min(sequence.max_length - 1, math.inf if sequence.long else self._short_context_tokens))
         room = min(self._draft_tokens, longest - len(sequence.tokens))
-        return (
-            sequence.drafter.draft(room) if sequence.drafter and len(self._running) <= self._max_drafting_jobs else []
-        )
+        if not sequence.drafter or len(self._running) > self._max_drafting_jobs:
+            return []
+        copied = sequence.drafter.draft(room)
+        # The first token does not wait for the draft model to read the prompt.
+        if (
+            self._draft_model
+            and not copied
+            and len(self._running) == 1
+            and len(sequence.tokens) > sequence.prompt_tokens
+        ):
+            return self._draft_model.draft(sequence, room)
+        return copied
 
     def _chunk_length(self, sequence: Scheduled, allowed: int) -> int:
         """Stop at the next snapshot, and never inside a tile."""

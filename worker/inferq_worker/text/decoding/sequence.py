@@ -1,6 +1,7 @@
 """One answer's tokens on their way through the scheduler."""
 
-from collections.abc import Collection, Iterable
+import copy
+from collections.abc import Callable, Collection, Iterable
 
 import numpy as np
 
@@ -67,6 +68,7 @@ class Sequence(Scheduled):
         self._grammar = grammar
         self._penalties = Penalties(request, len(prompt), self._end_tokens) if Penalties.wanted(request) else None
         self._sampler = Sampler(request, index)
+        self.seeded = request.seed is not None and bool(self._sampler.temperature)
         self._logprobs = (
             None
             if request.alternatives is None
@@ -88,6 +90,10 @@ class Sequence(Scheduled):
     @property
     def temperature(self) -> float:
         return self._sampler.temperature
+
+    def predictor(self) -> Callable[[Logits], int]:
+        # With the same random numbers, two models that roughly agree pick the same token.
+        return copy.deepcopy(self._sampler).pick
 
     def advance(self, logits: Logits | Shortlist) -> None:
         """Add a sampled token to the answer, and those that the grammar forces after it."""
