@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from inferq_shared.protocol.text.requests import CompletionRequest
 from inferq_worker.engines.base import TextModel
 from inferq_worker.engines.common.cells import Cells
+from inferq_worker.text.decoding.draft_model import DraftModel
 from inferq_worker.text.decoding.scheduler import Scheduler
 from inferq_worker.text.decoding.sequence import Sequence
 from scripted import Vocabulary
@@ -196,3 +197,38 @@ def test_keys_take_turns_at_a_single_slot():
     for owner in "aaabbb":
         add(scheduler, engine, b"x", 1, owner=owner)
     assert "".join(scheduler.step()[0].owner for _ in range(6)) == "ababab"
+
+
+class NoisyEngine(HashingEngine):
+    """Its logits are spread over the letters, and never repeat."""
+
+    def __init__(self, noise=0.0):
+        super().__init__(300)
+        self.noise = noise
+
+    def feed(self, feeds):
+        super().feed(feeds)
+        held = [self.memory[self.cells.of(feed.slot)] for feed in feeds]
+        pasts = [own[: len(own) - n] for own, f in zip(held, feeds, strict=True) for n in reversed(range(f.logits))]
+        rows = np.full((len(pasts), 256), -50, np.float32)
+        for row, past in zip(rows, pasts, strict=True):
+            exact, error = np.random.default_rng(zlib.crc32(past)).standard_normal((2, 26))
+            row[97:123] = 2 * exact + self.noise * error
+        return rows
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+@pytest.mark.parametrize(("noise", "most_steps"), [(0, 24), (0.5, 45), (np.nan, 67)])
+def test_a_draft_model_saves_steps_and_changes_no_answer(temperature, noise, most_steps):
+    def run(draft_model):
+        engine = NoisyEngine()
+        scheduler = Scheduler(engine, 16, draft_tokens=8, draft_model=draft_model)
+        request = CompletionRequest(prompt="a", temperature=temperature, seed=3, max_tokens=64)
+        scheduler.add(sequence := Sequence(TextModel(engine, Vocabulary(), "cpu", None), request, list(range(50))))
+        while scheduler.busy:
+            scheduler.step()
+        return sequence.tokens, len(engine.steps)
+
+    (expected, steps), (actual, fewer_steps) = run(None), run(DraftModel(NoisyEngine(noise), 256, 16))
+    assert (actual, steps) == (expected, 67)
+    assert fewer_steps <= most_steps
