@@ -1,6 +1,6 @@
 # Targets: gateway, worker-cpu, worker-gpu, worker-vllm.
 FROM python:3.12-slim AS base
-ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 HF_HOME=/models
+ENV PIP_NO_CACHE_DIR=1 PYTHONUNBUFFERED=1 HF_HOME=/models XDG_CACHE_HOME=/models/cache
 RUN useradd --create-home --uid 1000 inferq && install -d -o inferq /models
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md ./

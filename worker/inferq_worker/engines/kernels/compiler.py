@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -35,7 +36,11 @@ thread_count = types.ExternalFunction("omp_get_max_threads", types.intc())
 
 def kernel(function: Function) -> Function:
     """For Python to call. Nothing in a kernel checks bounds."""
-    return cast(Function, numba.njit(function, cache=True, nogil=True, **_OPTIONS))
+    compiled = numba.njit(function, nogil=True, **_OPTIONS)
+    # With no folder to write to, it is compiled at each start.
+    with suppress(RuntimeError):
+        compiled.enable_caching()
+    return cast(Function, compiled)
 
 
 def inner(function: Function) -> Function:

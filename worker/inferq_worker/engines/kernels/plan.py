@@ -12,7 +12,7 @@ from inferq_worker.engines.kernels.microkernel import PANEL
 BLOCK_KEYS, NARROW_KEYS = 64, 128
 # A part with no more queries for each key head would leave most of a panel's columns empty.
 _NARROW_QUERIES = PANEL // 3
-# Queries that one thread takes past the same keys.
+# Queries that one thread takes past the same keys. Their state is on its stack.
 _TASK_QUERIES = 192
 # More of an answer's rows than this come together only when it is computed again.
 _MOST_ANSWER_ROWS = 64
@@ -68,7 +68,7 @@ def plan_parts(
     wide = [(part, in_integers) for part in every if len(part.rows) > most_rows] + [(p, False) for p in wide_floats]
     # The largest first, so that the threads end together.
     wide.sort(key=lambda entry: -len(entry[0].rows) * len(entry[0].cells))
-    step, tasks, row, cell = PANEL * -(-_TASK_QUERIES // (PANEL * group)), [], 0, 0
+    step, tasks, row, cell = max(1, _TASK_QUERIES // group), [], 0, 0
     for part, integers in wide:
         for first in range(0, len(part.rows), step):
             begin = part.starts[first] // BLOCK_KEYS * BLOCK_KEYS

@@ -35,7 +35,10 @@ class HalfEmbedding(nn.Module):
     def __init__(self, weight: Tensor, head: PackedLinear | None) -> None:
         """A table that is tied to the output head reads that, and takes no memory of its own."""
         super().__init__()
-        self._look_up = (lambda tokens: head.packed.unpack(tokens)) if head else weight.detach().clone().__getitem__
+        if not head:
+            # Not a parameter, which the model would widen. A copy lets go of the checkpoint's file.
+            vars(self)["weight"] = weight.detach().clone()
+        self._look_up = (lambda tokens: head.packed.unpack(tokens)) if head else self.weight.__getitem__
         # transformers reads a model's device and number type off a parameter, and some are left with no other.
         self.empty = nn.Parameter(torch.empty(0), requires_grad=False)
         self._rows = len(weight)
@@ -45,7 +48,7 @@ class HalfEmbedding(nn.Module):
 
     @cached_property
     def weight(self) -> Tensor:
-        """For the few models that read the table themselves."""
+        """For the few models that read a tied table themselves."""
         return self.forward(torch.arange(self._rows))
 
 
