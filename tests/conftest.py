@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+import counting
 from harness import Stack
 from services import INITDB, Postgres, RedisServer
 
@@ -20,6 +21,17 @@ settings.load_profile("inferq")
 def stack(tmp_path_factory):
     """One scripted stack, for tests that break nothing."""
     stack = Stack(tmp_path_factory.mktemp("stack"))
+    try:
+        yield stack.start()
+    finally:
+        stack.stop()
+    assert "Traceback" not in stack.log.read_text()
+
+
+@pytest.fixture(scope="session")
+def pooling_stack(tmp_path_factory):
+    """Likewise, with an embedder and a reranker."""
+    stack = Stack(tmp_path_factory.mktemp("pooling"), counting.MODELS)
     try:
         yield stack.start()
     finally:

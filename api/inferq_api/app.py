@@ -15,6 +15,7 @@ from inferq_api.http.routes import (
     batches,
     completions,
     dashboard,
+    embeddings,
     files,
     images,
     jobs,
@@ -53,6 +54,7 @@ def create_app(settings: Settings) -> FastAPI:
         app.add_middleware(
             CORSMiddleware, allow_origins=settings.cors_origins, allow_methods=["*"], allow_headers=["*"]
         )
-    for routes in (jobs, completions, responses, images, files, batches, status, summary, metrics, dashboard):
+    work = (jobs, completions, responses, embeddings, images, files, batches)
+    for routes in (*work, status, summary, metrics, dashboard):
         app.include_router(routes.router)
     return app

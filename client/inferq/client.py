@@ -1,16 +1,18 @@
 """The Python client."""
 
+import itertools
 import json
 import math
 import time
 import uuid
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from typing import Any, Self, TypedDict, TypeVar, cast
 from urllib.parse import quote
 
+import numpy as np
 from httpx_sse import EventSource
 
 from inferq.connection import connect
@@ -18,11 +20,14 @@ from inferq.job import Event, Job
 from inferq.prompts import Prompt, request_body
 from inferq.retries import TRANSIENT_CODES, Patience, with_retries
 from inferq_shared.errors import InferqError, not_found
+from inferq_shared.protocol.embedding.vectors import Vectors
 from inferq_shared.protocol.jobs import LAST_PRIORITY, Json, Kind, Status
+from inferq_shared.protocol.kinds import EMBEDDING, RERANK
 
 # Short enough for a proxy's idle timeout.
 _LONG_POLL_S = 25
 _PAGE_JOBS = 100
+_TEXTS_A_JOB, _EMBEDDING_JOBS_AHEAD = 256, 32
 # Errors that every input of a map would get.
 _FATAL_CODES = (*TRANSIENT_CODES, "invalid_api_key", "forbidden")
 
@@ -159,6 +164,27 @@ class Client:
                     yield first()
             while pending:
                 yield first()
+
+    def embed(self, texts: str | Iterable[str], **options: Any) -> Vectors:
+        """A row for each text, or one vector for a string. `options` are `submit`'s. The first failure is raised."""
+        options = {"kind": EMBEDDING.name, "encoding_format": "base64", **options}
+        if isinstance(texts, str):
+            vector: Vectors = self.run(texts, **options).embeddings[0]
+            return vector
+        remaining, found = iter(texts), list[Vectors]()
+        groups = iter(lambda: list(itertools.islice(remaining, _TEXTS_A_JOB)), [])
+        with closing(self.map(groups, **{"ahead": _EMBEDDING_JOBS_AHEAD, **options})) as jobs:
+            try:
+                found.extend(job.embeddings for job in jobs)
+            except InferqError as error:
+                raise error.prefixed(f"Of the texts from {sum(map(len, found)):,} on: " if found else "") from None
+        return np.concatenate(found) if found else np.empty((0, 0), np.float32)
+
+    def rerank(self, query: str, documents: Iterable[str], **options: Any) -> list[Json]:
+        """Each document's `index`, `relevance_score` and `document`, the best first. `options` are `submit`'s."""
+        if isinstance(documents, str):
+            raise InferqError("rerank takes a list of documents.", param="documents")
+        return list(self.run(query, kind=RERANK.name, documents=list(documents), **options).response()["results"])
 
     def table(self, frame: _Frame, prompt: str, **options: Any) -> _Frame:
         """A pandas or Polars frame with a prompt's answer for each row. `inferq.batch.frames.table` has the options."""

@@ -4,10 +4,14 @@ import base64
 from dataclasses import dataclass, fields
 from typing import Literal, Self
 
+import numpy as np
+
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol import jobs
+from inferq_shared.protocol.embedding import vectors
+from inferq_shared.protocol.embedding.vectors import Vectors
 from inferq_shared.protocol.jobs import Json
-from inferq_shared.protocol.kinds import kind_named
+from inferq_shared.protocol.kinds import EMBEDDING, kind_named
 
 
 @dataclass(frozen=True)
@@ -55,8 +59,18 @@ class Job(jobs.Job):
         """An image job's files. Raises as `response` does."""
         images = self.response().get("data", ())
         if not images or "b64_json" not in images[0]:
-            raise InferqError(f"{self.id} holds no images: it is a text job, or it asked for URLs.")
+            raise InferqError(f"{self.id} holds no images: it is of another kind, or it asked for URLs.")
         return [base64.b64decode(image["b64_json"]) for image in images]
+
+    @property
+    def embeddings(self) -> Vectors:
+        """An embedding job's vectors, a row for each input. Raises as `response` does, or with an input's own error."""
+        response = self.response()
+        if self.kind != EMBEDDING.name:
+            raise InferqError(f"{self.id} has no embeddings: its kind is {self.kind}.")
+        if error := next((entry["error"] for entry in response["data"] if "error" in entry), None):
+            raise InferqError.from_json(error)
+        return np.stack([vectors.from_json(entry["embedding"]) for entry in response["data"]])
 
 
 @dataclass(frozen=True)

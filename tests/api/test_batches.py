@@ -175,7 +175,7 @@ def test_a_bad_expiry_is_refused_by_name(stack, policy, named):
 
 def test_a_batch_for_another_endpoint_or_a_missing_file_is_refused(stack):
     with pytest.raises(openai.BadRequestError, match="/v1/chat/completions"):
-        stack.start_batch(lines(1), endpoint="/v1/embeddings")
+        stack.start_batch(lines(1), endpoint="/v1/moderations")
     with pytest.raises(openai.NotFoundError):
         stack.openai.batches.create(input_file_id="file-0", endpoint="/v1/completions", completion_window="24h")
     with pytest.raises(openai.BadRequestError, match="purpose"):

@@ -91,7 +91,8 @@ function factsOf(job) {
   return facts(
     job.model,
     job.status === "queued" && job.position && `place ${number(job.position)} when opened`,
-    usage && `${count(usage.prompt_tokens, "token")} in, ${number(usage.completion_tokens)} out`,
+    usage && `${count(usage.prompt_tokens, "token")} in, ${number(usage.completion_tokens ?? 0)} out`,
+    job.kind === "embedding" && job.result && count(job.result.data.length, "vector"),
     job.tokens_per_second && `${number(job.tokens_per_second)} tokens/s`,
     job.finished_at && job.started_at && `ran ${duration(job.finished_at - job.started_at)}`,
     job.attempts > 1 && count(job.attempts, "attempt"),

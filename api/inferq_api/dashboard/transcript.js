@@ -10,10 +10,12 @@ export function turn(role, parts) {
   return shown.length > 0 && h("div", { class: "turn", "data-key": role }, h("h3", {}, role), shown);
 }
 
-export function requestTurns({ messages, prompt, negative_prompt }) {
+export function requestTurns({ messages, prompt, negative_prompt, input, query, documents }) {
   if (messages) return messages.map((said) => turn(said.role, [...parts(said.content), ...calls(said.tool_calls)]));
-  const prompts = typeof prompt[0] === "number" ? [prompt] : [prompt].flat();
-  return [turn("prompt", prompts.map(asText)), turn("negative prompt", [negative_prompt])];
+  if (documents) return [turn("query", [query]), turn("documents", documents.map((item) => item.text ?? item))];
+  const asked = prompt ?? input;
+  const prompts = typeof asked[0] === "number" ? [asked] : [asked].flat();
+  return [turn(input ? "input" : "prompt", prompts.map(asText)), turn("negative prompt", [negative_prompt])];
 }
 
 export function addDelta(answers, { index = 0, content, reasoning_content, tool_calls }) {

@@ -15,6 +15,7 @@ from inferq_api.http.bodies import JsonRequest
 from inferq_api.http.replies import Reply, error_response
 from inferq_api.streams.hub import Hub
 from inferq_api.submission import Submission
+from inferq_api.views.jobs import for_sending
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.body import RequestBody
 from inferq_shared.protocol.jobs import Job, Kind
@@ -80,8 +81,8 @@ class Pending(Response):
 
 
 async def collect(hub: Hub, http: Request, job: Job) -> Response:
-    job = with_full_urls(http, await hub.wait_for_end(job.id, job.owner))
-    return Reply(job.result) if job.result else refusal(job.failure())
+    job = for_caller(http, await hub.wait_for_end(job.id, job.owner))
+    return await run_in_threadpool(Reply, job.result) if job.result else refusal(job.failure())
 
 
 async def await_acceptance(stream: AsyncGenerator[T, None]) -> tuple[T | None, AsyncGenerator[T, None]]:
@@ -105,10 +106,12 @@ async def await_acceptance(stream: AsyncGenerator[T, None]) -> tuple[T | None, A
     return first.result() if first.done() else None, whole()
 
 
-def with_full_urls(http: Request, job: Job) -> Job:
+def for_caller(http: Request, job: Job) -> Job:
+    """As `for_sending`, and with full URLs."""
     if not job.result:
         return job
-    return replace(job, result=KINDS[job.kind].with_base_url(job.result, str(http.base_url).rstrip("/")))
+    base_url = str(http.base_url).rstrip("/")
+    return for_sending(replace(job, result=KINDS[job.kind].with_base_url(job.result, base_url)))
 
 
 def refusal(error: InferqError) -> Response:

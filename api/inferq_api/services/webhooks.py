@@ -10,6 +10,7 @@ import httpx
 import standardwebhooks
 
 from inferq_api.views.batches import batch_to_json
+from inferq_api.views.jobs import for_sending
 from inferq_api.views.responses import read_response
 from inferq_shared import jsontext, outbound
 from inferq_shared.errors import InferqError
@@ -104,7 +105,7 @@ class Webhooks:
                 return batch_to_json(self._database.read(batches.get, subject_id, None))
             if subject_id.startswith(RESPONSE_PREFIX):
                 return self._database.read(read_response, self._database.read(responses.get_job, subject_id, owner))
-            return self._database.read(jobs.get, subject_id, None).to_json()
+            return for_sending(self._database.read(jobs.get, subject_id, None)).to_json()
         except InferqError as error:
             if error.code != "not_found":
                 raise

@@ -7,6 +7,7 @@ from dataclasses import replace
 from sqlalchemy import Connection
 
 from inferq_api.catalog import Catalog
+from inferq_api.views.jobs import for_sending
 from inferq_api.views.pieces import in_pieces
 from inferq_api.views.responses import read_response
 from inferq_shared import jsontext
@@ -100,5 +101,5 @@ def _to_record(job: Job) -> Json:
     elif error:
         response = {"status_code": InferqError.from_json(error).status, "request_id": job.id, "body": {"error": error}}
     else:
-        response = {"status_code": 200, "request_id": job.id, "body": job.result}
+        response = {"status_code": 200, "request_id": job.id, "body": for_sending(job).result}
     return {"id": job.id, "custom_id": job.custom_id, "response": response, "error": error}

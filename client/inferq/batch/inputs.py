@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from inferq_shared.errors import InferqError
+from inferq_shared.tables.embeddings import Embeddings
 from inferq_shared.tables.formats import OUTPUT_SUFFIXES
 from inferq_shared.tables.options import NO_FILE, BatchOptions
 from inferq_shared.tables.request_file import RequestFile, is_request_file
@@ -32,7 +33,9 @@ def opened(options: BatchOptions) -> Iterator[BatchOptions]:
 
 
 def source_for(options: BatchOptions) -> BatchSource:
-    return RequestFile(options) if is_request_file(options) else Rows(options)
+    if is_request_file(options):
+        return RequestFile(options)
+    return Embeddings(options) if options.embed else Rows(options)
 
 
 @contextmanager
@@ -60,6 +63,8 @@ def _format_of(path: Path) -> str:
 
 
 def _output_format(options: BatchOptions) -> str:
+    if options.embed:
+        return "parquet" if options.input_suffix == ".parquet" else "jsonl"
     if options.input_suffix in (".ndjson", ".json") or is_request_file(options):
         return "jsonl"
     return options.input_suffix if options.input_suffix in OUTPUT_SUFFIXES and not options.reads_folder else "csv"

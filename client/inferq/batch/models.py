@@ -7,6 +7,7 @@ from inferq_shared.tables.options import BatchOptions
 
 _NEEDS = {
     "image": "An output with no suffix is a folder of images, which needs an image model",
+    "embedding": "--embed needs an embedding model",
     "vision": "Photos need a vision model",
     "chat": "A table of answers needs a text model (for images, name a folder as the output)",
 }

@@ -14,6 +14,7 @@ from inferq.batch.resume import HeldRun, claim_output, claim_unnamed
 from inferq.connection import Connection
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Json
+from inferq_shared.tables.embeddings import Embeddings
 from inferq_shared.tables.options import NO_FILE, BatchOptions
 from inferq_shared.tables.rows import Rows
 from inferq_shared.tables.source import BatchSource, Failures, RecordOf
@@ -51,7 +52,8 @@ def run(
 
             batches, failures = answer(connection, source, options, keys, claim, None if detach else deliver)
     labels = {"labels": source.label_reports} if isinstance(source, Rows) and source.label_reports else {}
-    _report(options, len(keys), batches, failures, lambda summary: on_summary(summary | labels))
+    total = source.total if isinstance(source, Embeddings) else len(keys)
+    _report(options, total, batches, failures, lambda summary: on_summary(summary | labels))
 
 
 def answer(
@@ -65,7 +67,7 @@ def answer(
     """Send what the claimed run lacks. With `deliver`, wait for the answers and give them to it."""
     # A gateway that is away is waited for only once it has been seen, since the address may be wrong.
     connection.call("GET", "/health")
-    if isinstance(source, Rows) and (claim.retries or not claim.resumes):
+    if isinstance(source, Rows | Embeddings) and (claim.retries or not claim.resumes):
         require_models(connection, options, source.kind)
     pending = claim.pending
     parts = Parts(connection, pending, claim.path)
@@ -116,11 +118,11 @@ def _report(
     piped = options.output == NO_FILE
     if failures is None:
         done = sum(map(lines_done, batches))
-        log.warning(
-            f"Submitted {total:,} lines, and {done:,} have ended. Repeat this without --detach to collect them."
-        )
+        # A line of embeddings holds many rows.
+        sent = f"{total:,} rows" if options.embed else f"{total:,} lines, and {done:,} have ended"
+        log.warning(f"Submitted {sent}. Repeat this without --detach to collect them.")
     else:
-        summary |= {"status": "finished", "succeeded": total - len(failures.keys), "failed": len(failures.keys)}
+        summary |= {"status": "finished", "succeeded": total - failures.count, "failed": failures.count}
         place = "" if piped else f" The results are in {options.output}."
         log.warning(f"{summary['succeeded']:,} of {total:,} lines succeeded.{place}")
     on_summary(summary)

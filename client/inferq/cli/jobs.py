@@ -67,7 +67,7 @@ def show(job_id: Annotated[str, typer.Argument(metavar="ID")], url: Url = None, 
         "tokens/s": job.tokens_per_second and round(job.tokens_per_second, 1),
         "batch": job.batch_id,
         "metadata": job.metadata and json.dumps(job.metadata, ensure_ascii=False),
-        "seeds": job.result and ", ".join(str(image["seed"]) for image in job.result.get("data", ())),
+        "seeds": ", ".join(str(item["seed"]) for item in (job.result or {}).get("data", ()) if "seed" in item),
         "error": job.error and job.error["message"],
     }
     print_table((), (fact for fact in facts.items() if fact[1]))

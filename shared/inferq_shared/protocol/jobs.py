@@ -7,7 +7,7 @@ from inferq_shared.errors import InferqError
 
 Json = dict[str, Any]
 # Each has an entry in kinds.KINDS.
-Kind = Literal["chat", "vision", "completion", "image"]
+Kind = Literal["chat", "vision", "completion", "image", "embedding", "rerank"]
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED: tuple[Status, ...] = ("queued", "running")
 ENDED_BATCH_STATUSES = ("completed", "failed", "cancelled")

@@ -79,6 +79,10 @@ class JobKind(ABC, Generic[R]):
         """Another job's result as this one's."""
         return {**result, "id": job.id, "created": int(job.created_at), "model": job.model, "cached": True}
 
+    def for_sending(self, result: Json) -> Json:
+        """A result that is stored in a compact form, as it was asked for. It may hold generators in place of lists."""
+        return result
+
     def with_base_url(self, result: Json, base_url: str) -> Json:
         """A worker stores paths. Only the gateway knows the address that the caller reached it by."""
         return result

@@ -3,13 +3,15 @@
 from typing import Any
 
 from inferq_shared.errors import InferqError
+from inferq_shared.protocol.embedding.kinds import EmbeddingKind, RerankKind
 from inferq_shared.protocol.image.kind import ImageKind
 from inferq_shared.protocol.jobs import Kind
 from inferq_shared.protocol.kind import JobKind
 from inferq_shared.protocol.text.kinds import ChatKind, CompletionKind, TextKind, VisionKind
 
 CHAT, VISION, COMPLETION, IMAGE = ChatKind(), VisionKind(), CompletionKind(), ImageKind()
-KINDS: dict[Kind, JobKind[Any]] = {kind.name: kind for kind in (CHAT, VISION, COMPLETION, IMAGE)}
+EMBEDDING, RERANK = EmbeddingKind(), RerankKind()
+KINDS: dict[Kind, JobKind[Any]] = {kind.name: kind for kind in (CHAT, VISION, COMPLETION, IMAGE, EMBEDDING, RERANK)}
 # Of kinds that share an endpoint, the first takes its requests, and its `validate` tells them apart.
 ENDPOINTS = {kind.endpoint: next(k for k in KINDS.values() if k.endpoint == kind.endpoint) for kind in KINDS.values()}
 # The gateway translates its requests into chats.

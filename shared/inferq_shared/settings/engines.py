@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from inferq_shared.protocol.embedding.kinds import POOLING_KINDS
 from inferq_shared.protocol.jobs import Kind
 from inferq_shared.protocol.text.kinds import text_kinds
 
@@ -80,6 +81,7 @@ def _check_server(model: "ModelSettings") -> None:
         raise ValueError("a server needs either a URL as its source, such as http://127.0.0.1:11434/v1, or a command")
     if model.command and not any("{port}" in word for word in model.command):
         raise ValueError("command needs {port} where the server takes its port")
+    _check_one_task(model)
     _leave_to_server(model, "chat_template", "context_tokens", "kv_cache_mb", *(() if model.command else ("device",)))
 
 
@@ -93,6 +95,15 @@ def _check_vllm(model: "ModelSettings") -> None:
     if not model.source or _is_url(model.source):
         raise ValueError('vllm needs a hub id or a folder as its source. For a running server, use engine = "server"')
     _leave_to_server(model, "threads")
+
+
+def _check_one_task(model: "ModelSettings") -> None:
+    if model.pooling_kind and len(set(model.kinds or ())) > 1:
+        raise ValueError(f"kinds cannot list {model.pooling_kind} beside another. Serve the model under two names")
+
+
+def _inferred_kinds(model: "ModelSettings", vision: bool) -> tuple[Kind, ...]:
+    return tuple(model.kinds or (*text_kinds(vision), *POOLING_KINDS))
 
 
 def _declared_kinds(model: "ModelSettings") -> tuple[Kind, ...]:
@@ -139,18 +150,20 @@ ENGINES = {
         loader="inferq_worker.engines.llama.load:load",
         extra="llama-cpp",
         implied_by=lambda model: _ends_with(model, f"gguf|{_QUANTISATION_TAG}"),
-        settings=("gpu_layers", "mmproj"),
+        settings=("gpu_layers", "mmproj", "kinds"),
+        check=_check_one_task,
         weights=_llama_weights,
-        kinds=lambda model: text_kinds(vision=bool(model.mmproj)),
+        kinds=lambda model: _inferred_kinds(model, vision=bool(model.mmproj)),
     ),
     "transformers": EngineSpec(
         loader="inferq_worker.engines.hf.load:load",
         preflight="inferq_worker.engines.hf.preflight:check",
         extra="transformers",
         implied_by=lambda _: True,
-        settings=("adapter", "dtype", "int8", "load_in_4bit", "trust_remote_code"),
+        settings=("adapter", "dtype", "int8", "load_in_4bit", "trust_remote_code", "kinds"),
+        check=_check_one_task,
         weights=_transformers_weights,
-        kinds=lambda _: text_kinds(vision=True),
+        kinds=lambda model: _inferred_kinds(model, vision=True),
     ),
 }
 # For `engine = "module:function"`, which is itself the loader, and finds its own weights.

@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from pydantic_settings import SettingsError
 
 from inferq_shared.errors import InferqError
+from inferq_shared.protocol.embedding.kinds import POOLING_KINDS
 from inferq_shared.protocol.jobs import Kind
 from inferq_shared.protocol.kinds import KINDS
 from inferq_shared.settings.engines import ENGINES, PLUG_IN, EngineSpec
@@ -77,7 +78,7 @@ class ModelSettings(BaseModel):
     upstream_api_key: str | None = Field(None, pattern=r"^[!-~]+$", repr=False)
     # vllm: options of `vllm serve`.
     engine_options: dict[str, Any] = {}
-    # A plug-in engine or a server: the jobs that it takes, for the gateway to know early. Unset, they are text.
+    # The jobs that it takes, for the gateway to know early. Unset, a checkpoint's own files say, or else they are text.
     kinds: Annotated[list[Kind], Field(min_length=1)] | None = None
 
     @property
@@ -88,6 +89,11 @@ class ModelSettings(BaseModel):
     def possible_kinds(self) -> tuple[Kind, ...]:
         """What the model may take, as far as that is known without loading it."""
         return self.engine_spec.kinds(self)
+
+    @property
+    def pooling_kind(self) -> Kind | None:
+        """Embedding or rerank, if `kinds` declares one."""
+        return next((kind for kind in self.kinds or () if kind in POOLING_KINDS), None)
 
     @property
     def hub_id(self) -> str | None:

@@ -33,6 +33,7 @@ class BatchOptions:
     paths_as_text: bool = False
     keep_cut_off: bool = False
     truncate: bool = False
+    embed: bool = False
     confidence: bool = False
     calibrate: bool = False
     # The column of known answers.

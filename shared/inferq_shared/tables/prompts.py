@@ -73,8 +73,11 @@ class Prompts:
         for column in [*pictures, *self.columns]:
             yield self._table.columns[column].strip(), cell_text(self._table, index, column)
 
+    def is_readable(self, index: int) -> bool:
+        return not isinstance(self._table, Folder) or index not in self._table.faults
+
     def require_readable(self, index: int) -> None:
-        if isinstance(self._table, Folder) and index in self._table.faults:
+        if isinstance(self._table, Folder) and not self.is_readable(index):
             raise InferqError(self._table.faults[index])
 
     def skipped(self) -> Iterator[tuple[int, str]]:

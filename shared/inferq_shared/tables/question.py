@@ -51,7 +51,7 @@ class ImageQuestion:
         for name in _TEXT_OPTIONS:
             if getattr(options, name):
                 raise InferqError(f"An image model takes no --{name.replace('_', '-')}.")
-        self.fields = _free(options.fields)
+        self.fields = free_fields(options.fields)
         if self.fields.get("response_format", "b64_json") != "b64_json":
             raise InferqError("response_format cannot be set: the images are written as files.")
         self.settings: Json = {"instructions": "", **self.fields}
@@ -80,7 +80,7 @@ class TextQuestion:
             constraint, self._framing = self.choices.fields, self.choices.instructions
         # It is set anyway, and asking for it adds its column.
         given = {name: value for name, value in options.fields.items() if not (self.choices and name == _PROBABILITIES)}
-        self.fields: Json = _TEXT_DEFAULTS | _free(given, *constraint) | constraint
+        self.fields: Json = _TEXT_DEFAULTS | free_fields(given, *constraint) | constraint
         # What a run must share with an earlier one to resume it.
         self.settings: Json = {"instructions": self._instructions(options.system), **self.fields}
         jsontext.require_storable([options.prompt, self.settings])
@@ -190,7 +190,7 @@ def _parsed(text: str) -> Any:
     return value
 
 
-def _free(fields: Json, *taken: str) -> Json:
+def free_fields(fields: Json, *taken: str) -> Json:
     """Refuses the fields that would be overwritten, and `n`, since a row has room for one answer."""
     for name in fields.keys() & {"model", "messages", "prompt", "n", *taken}:
         raise InferqError(f"The field {name} cannot be set: the table and the other options decide it.", param=name)

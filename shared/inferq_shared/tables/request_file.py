@@ -42,6 +42,7 @@ class RequestFile:
                 options.image_column,
                 options.keep_cut_off,
                 options.truncate,
+                options.embed,
                 options.confidence,
                 options.calibrate,
                 options.gold,
@@ -72,7 +73,7 @@ class RequestFile:
         for *_, record in itertools.islice(_objects(self._options), self._options.limit):
             body = record["body"] if isinstance(record.get("body"), dict) else {}
             given = body.get("messages")
-            prompt = body.get("prompt", body.get("input"))
+            prompt = body.get("prompt", body.get("input", body.get("query")))
             messages = given if isinstance(given, list) else [{"role": "user", "content": prompt}]
             yield {
                 "row": record["custom_id"],

@@ -37,13 +37,16 @@ class LineKeys:
 class Failures:
     keys: set[str] = field(default_factory=set)
     first: str | None = None
+    count: int = 0
 
-    def add(self, request: SourceLine, message: str) -> None:
+    def add(self, request: SourceLine, message: str, row: str | None = None) -> None:
+        """`row` is for a request that holds several."""
         self.keys.add(request.key)
-        self.first = self.first or f"{request.custom_id}: {message}"
+        self.count += 1
+        self.first = self.first or f"{row or request.custom_id}: {message}"
 
     def describe(self, cure: str) -> str:
-        return f"{len(self.keys):,} failed, which {cure} runs again. The first is {' '.join(str(self.first).split())}"
+        return f"{self.count:,} failed, which {cure} runs again. The first is {' '.join(str(self.first).split())}"
 
 
 class BatchSource(Protocol):

@@ -1,13 +1,15 @@
 """Rows and columns, whichever kind of file they came from."""
 
 import datetime
+import itertools
 import json
 import unicodedata
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 # A header is looked for among this many rows.
 HEAD_ROWS = 100
 
@@ -21,10 +23,12 @@ class Table:
     # The title, and whatever else is above the header.
     above: list[list[Any]] = field(default_factory=list)
     has_header: bool = True
+    # In a part of a table, the number of rows in the earlier parts.
+    offset: int = field(default=0, kw_only=True)
 
     def number(self, index: int) -> int:
         """The row's number as the user sees it."""
-        return len(self.above) + self.has_header + index + 1
+        return len(self.above) + self.has_header + self.offset + index + 1
 
     def shown(self, index: int) -> list[Any]:
         """The row as the user sees it."""
@@ -50,6 +54,14 @@ def joined(table: Table, added: Added) -> Iterator[tuple[list[Any], list[Any]]]:
     for index, row in enumerate(map(table.shown, range(len(table.rows)))):
         padding = [None] * (len(table.columns) - len(row))
         yield (row + padding, added.rows.get(index, [None] * len(added.columns))) if row else ([], [])
+
+
+def in_parts(items: Iterable[T], size: int | None) -> Iterator[tuple[int, list[T]]]:
+    """Each part after its offset. There is at least one, and without a size only one."""
+    remaining, offset = iter(items), 0
+    while (part := list(itertools.islice(remaining, size))) or not offset:
+        yield offset, part
+        offset += len(part) or 1
 
 
 def as_text(value: Any) -> str:

@@ -41,4 +41,4 @@ def test_declared_kinds_must_be_ones_that_the_engine_takes():
     with pytest.raises(InferqError, match="lists chat, but the engine takes image"):
         load_runner(ModelSettings(**PAINTER | {"kinds": ["image", "chat"]}), Share(1, 0))
     with pytest.raises(ValueError, match="kinds is a setting of the plug-in engine"):
-        ModelSettings(source="a.gguf", kinds=["chat"])
+        ModelSettings(source="a.pth", kinds=["chat"])

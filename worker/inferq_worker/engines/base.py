@@ -2,13 +2,15 @@
 
 A loader takes `(settings: ModelSettings, share: Share)` and returns one of:
 
-    TextModel   tokens in, logits out. inferq adds prompts, scheduling, sampling and parsing.
-    ImageModel  one drawing at a time.
-    Runner      whole jobs, of any kind.
+    TextModel       tokens in, logits out. inferq adds prompts, scheduling, sampling and parsing.
+    EmbeddingModel  tokens in, a vector or a score out. inferq adds prompts, truncation and batching.
+    ImageModel      one drawing at a time.
+    Runner          whole jobs, of any kind.
 """
 
 from inferq_shared.protocol.usage import Usage
 from inferq_shared.settings import ModelSettings
+from inferq_worker.embedding.model import EmbeddingModel, Encoded, Frame
 from inferq_worker.image.model import Drawing, Family, ImageModel, Progress
 from inferq_worker.jobs.attempt import Attempt
 from inferq_worker.jobs.runner import PreparedJob, Resumable, RunContext, Runner
@@ -20,9 +22,12 @@ __all__ = [
     "DEFAULT_CONTEXT_TOKENS",
     "Attempt",
     "Drawing",
+    "EmbeddingModel",
+    "Encoded",
     "Engine",
     "Family",
     "Feed",
+    "Frame",
     "ImageModel",
     "Logits",
     "ModelSettings",

@@ -6,6 +6,8 @@ from typing import Any
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_shared.settings.engines import ENGINES
+from inferq_worker.embedding.model import EmbeddingModel
+from inferq_worker.embedding.runner import EmbeddingRunner
 from inferq_worker.engines.weights.extras import needs_extra
 from inferq_worker.image.model import ImageModel
 from inferq_worker.image.runner import ImageRunner
@@ -14,13 +16,15 @@ from inferq_worker.machine.placement import Share
 from inferq_worker.text.model import TextModel
 from inferq_worker.text.runner import TextRunner
 
+Model = TextModel | EmbeddingModel | ImageModel | Runner[Any]
 
-def load_model(settings: ModelSettings, share: Share) -> TextModel | ImageModel | Runner[Any]:
+
+def load_model(settings: ModelSettings, share: Share) -> Model:
     spec = settings.engine_spec
     if ":" not in (loader := spec.loader or settings.engine):
         raise InferqError(f"There is no engine {settings.engine!r}. The engines are: {', '.join(sorted(ENGINES))}.")
     try:
-        model: TextModel | ImageModel | Runner[Any] = resolve_name(loader)(settings, share)
+        model: Model = resolve_name(loader)(settings, share)
     except ModuleNotFoundError as error:
         if not spec.extra:
             raise
@@ -35,6 +39,8 @@ def load_runner(settings: ModelSettings, share: Share) -> Runner[Any]:
             runner = model
         case TextModel():
             runner = TextRunner(model, settings, share.allowed_networks)
+        case EmbeddingModel():
+            runner = EmbeddingRunner(model, settings)
         case _:
             runner = ImageRunner(model, settings)
     if lacking := [kind for kind in settings.kinds or () if kind not in runner.kinds]:

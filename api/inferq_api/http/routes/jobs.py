@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncIterator
 from contextlib import aclosing
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Header, Query, Request, Response
@@ -11,11 +12,12 @@ from pydantic import Field
 from inferq_api.catalog import Catalog
 from inferq_api.gateway import Gateway
 from inferq_api.http.bodies import JsonRoute
-from inferq_api.http.calls import with_full_urls
+from inferq_api.http.calls import for_caller
 from inferq_api.http.dependencies import IdempotencyKey, IsAdmin, Owner, Paging, TheGateway
 from inferq_api.http.replies import Reply, deleted_reply, event_stream, list_reply, streamed_list_reply
 from inferq_api.streams.relay import DONE_ID, Cursor, follow
 from inferq_api.submission import Submission
+from inferq_api.views.jobs import for_sending
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.body import Body
@@ -31,7 +33,10 @@ async def submit_job(
     gateway: TheGateway, owner: Owner, http: Request, submission: Submission, idempotency_key: IdempotencyKey = None
 ) -> Reply:
     job = await gateway.submitter.submit(submission, owner, idempotency_key)
-    return Reply(_to_json(http, gateway.catalogs.recent(), job), 202, {"Location": f"/v1/jobs/{job.id}"})
+    # An idempotency key may give a job that has ended.
+    shown = _to_json(http, gateway.catalogs.recent(), job)
+    reply = partial(Reply, shown, 202, {"Location": f"/v1/jobs/{job.id}"})
+    return await run_in_threadpool(reply) if job.result else reply()
 
 
 @router.get("/jobs")
@@ -91,7 +96,7 @@ async def get_job(
         gateway.hub.require_room()
     job = await gateway.hub.wait_for_end(job_id, owner, wait)
     position = await run_in_threadpool(gateway.database.read, queues.position, job) if job.status == "queued" else None
-    return Reply(_to_json(http, gateway.catalogs.recent(), job, position))
+    return await run_in_threadpool(Reply, _to_json(http, gateway.catalogs.recent(), job, position))
 
 
 @router.get("/jobs/{job_id}/request")
@@ -115,8 +120,11 @@ async def job_events(
         try:
             async with aclosing(follow(gateway.hub, job_id, cursor)) as events:
                 async for name, event_id, data in events:
-                    payload = with_full_urls(http, data).to_json() if name == "done" else data
-                    yield {"event": name, "id": event_id, "data": jsontext.dump(payload).decode()}
+                    if name == "done":
+                        text = await run_in_threadpool(jsontext.dump, for_caller(http, data).to_json())
+                    else:
+                        text = jsontext.dump(data)
+                    yield {"event": name, "id": event_id, "data": text.decode()}
         except InferqError as error:
             yield {"event": "error", "data": jsontext.dump({"error": error.to_json()}).decode()}
 
@@ -125,7 +133,7 @@ async def job_events(
 
 @router.post("/jobs/{job_id}/cancel")
 def cancel_job(gateway: TheGateway, owner: Owner, job_id: str) -> Reply:
-    return Reply(gateway.canceller.cancel_job(job_id, owner).to_json())
+    return Reply(for_sending(gateway.canceller.cancel_job(job_id, owner)).to_json())
 
 
 @router.post("/jobs/{job_id}/retry", status_code=202)
@@ -159,9 +167,7 @@ def webhook_secret(gateway: TheGateway, owner: Owner) -> Reply:
 
 
 def _to_json(http: Request, catalog: Catalog, job: Job, position: int | None = None) -> Json:
-    return with_full_urls(http, job).to_json(
-        position, catalog.why_waiting(job.model) if job.status == "queued" else None
-    )
+    return for_caller(http, job).to_json(position, catalog.why_waiting(job.model) if job.status == "queued" else None)
 
 
 def _stored_request(gateway: Gateway, job: Job) -> Json:

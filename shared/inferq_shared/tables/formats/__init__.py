@@ -1,6 +1,6 @@
 """Chooses a reader or a writer by a file's suffix."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from inferq_shared.errors import InferqError
@@ -14,9 +14,7 @@ OUTPUT_SUFFIXES = (".csv", ".tsv", ".xlsx", ".jsonl", ".parquet")
 
 def read_table(options: BatchOptions, names: Collection[str]) -> Table:
     """`names` are the columns that the prompt asks for. They show which row is the header."""
-    if options.sheet and options.input_suffix != ".xlsx":
-        raise InferqError(f"--sheet is for an .xlsx file, and {options.source} is not one.")
-    table = _read(options, names)
+    (table,) = read_parts(options, names, None)
     if not (table.rows if isinstance(table, Columnar) else any(map(width, table.rows))):
         raise InferqError(f"{options.source} has no rows to answer.")
     return table
@@ -49,21 +47,24 @@ def write_table(path: Path, suffix: str, table: Table, added: Added, piped: bool
             delimited.write(path, table, added, suffix, piped)
 
 
-def _read(options: BatchOptions, names: Collection[str]) -> Table:
+def read_parts(options: BatchOptions, names: Collection[str], size: int | None) -> Iterator[Table]:
+    """The table in parts of `size` rows, each with all the columns. A workbook or a folder is one part."""
     path, suffix = options.source, options.input_suffix
+    if options.sheet and suffix != ".xlsx":
+        raise InferqError(f"--sheet is for an .xlsx file, and {path} is not one.")
     if options.reads_folder:
-        return folder.read(options, names)
+        return iter([folder.read(options, names)])
     match suffix:
         case ".txt" if options.resumes_version_1 or not lines.has_header(path, names, options.encoding):
-            return lines.read(path, options.encoding)
+            return lines.read(path, options.encoding, size)
         case ".csv" | ".tsv" | ".txt":
-            return delimited.read(path, suffix, names, options.encoding)
+            return delimited.read(path, suffix, names, options.encoding, size)
         case ".xlsx":
-            return workbook.read(path, names, options.sheet)
+            return iter([workbook.read(path, names, options.sheet)])
         case ".jsonl" | ".ndjson" | ".json":
-            return records.read(path, options.encoding)
+            return records.read(path, options.encoding, size)
         case ".parquet":
-            return parquet.read(path)
+            return parquet.read(path, size)
     raise InferqError(
         f"{path} cannot be read. Give a folder, or a csv, tsv, xlsx, jsonl, parquet or txt file. "
         "If its suffix does not say which, add --input-format."

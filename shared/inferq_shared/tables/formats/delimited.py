@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from inferq_shared.errors import InferqError
 from inferq_shared.limits import MAX_FILE_BYTES
 from inferq_shared.tables.formats.text import open_text
-from inferq_shared.tables.table import HEAD_ROWS, Added, Table, as_text, find_header, joined, width
+from inferq_shared.tables.table import HEAD_ROWS, Added, Table, as_text, find_header, in_parts, joined, width
 
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*(\r\n|\r|\n)', re.IGNORECASE)
 _FORMULA = re.compile(r"\s*[=+\-@]")
@@ -37,7 +37,7 @@ class Delimited(Table):
     suffix: str = ""
 
 
-def read(path: Path, suffix: str, names: Collection[str], encoding: str | None) -> Delimited:
+def read(path: Path, suffix: str, names: Collection[str], encoding: str | None, size: int | None) -> Iterator[Table]:
     csv.field_size_limit(MAX_FILE_BYTES)
     with open_text(path, encoding, newline="") as file:
         head = file.read(_HEAD_CHARS)
@@ -46,26 +46,33 @@ def read(path: Path, suffix: str, names: Collection[str], encoding: str | None) 
         else:
             candidates = ",;\t|" if suffix == ".csv" else "\t,;|"
             delimiter = max(candidates, key=lambda candidate: _fit(head, candidate, names))
-        rows = _rows(path, file, sep.end() if sep else 0, delimiter)
-    header, _ = find_header(rows, names)
-    newline = re.search(r"\r\n|\r|\n", head)
-    dialect = Dialect(
-        delimiter,
-        # A legacy encoding cannot hold every answer.
-        Dialect.encoding if encoding else file.encoding,
-        newline[0] if newline else Dialect.newline,
-        sep[0] if sep else "",
-    )
-    columns = rows[header] if rows else []
-    table = Delimited(columns, rows[header + 1 :], rows[:header], dialect=dialect, suffix=suffix)
+        newline = re.search(r"\r\n|\r|\n", head)
+        dialect = Dialect(
+            delimiter,
+            # A legacy encoding cannot hold every answer.
+            Dialect.encoding if encoding else file.encoding,
+            newline[0] if newline else Dialect.newline,
+            sep[0] if sep else "",
+        )
+        later = _rows(path, file, sep.end() if sep else 0, delimiter)
+        header, _ = find_header(first := list(itertools.islice(later, HEAD_ROWS)), names)
+        columns = first[header] if first else []
+        for offset, rows in in_parts(itertools.chain(first[header + 1 :], later), size):
+            table = Delimited(columns, rows, first[:header], dialect=dialect, suffix=suffix, offset=offset)
+            _trim(path, table)
+            yield table
+
+
+def _trim(path: Path, table: Delimited) -> None:
+    count = len(table.columns)
     for index, row in enumerate(table.rows):
-        if len(row) > len(columns) and width(row) > len(columns):
+        if len(row) > count and width(row) > count:
             raise InferqError(
-                f"{path}: row {table.number(index)} has {width(row)} values, and the header on row {header + 1} has "
-                f"{len(columns)}. Put quotes around values that hold {delimiter!r}, or name every column."
+                f"{path}: row {table.number(index)} has {width(row)} values, and the header on row "
+                f"{len(table.above) + 1} has {count}. Put quotes around values that hold {table.dialect.delimiter!r}, "
+                "or name every column."
             )
-        del row[len(columns) :]
-    return table
+        del row[count:]
 
 
 def write(path: Path, table: Table, added: Added, suffix: str, piped: bool) -> None:
@@ -102,17 +109,19 @@ def _fit(head: str, delimiter: str, names: Collection[str]) -> tuple[int, int, i
     return found, columns, -sum(len(row) > columns for row in rows[header:])
 
 
-def _rows(path: Path, file: TextIO, skipped_chars: int, delimiter: str) -> list[list[str]]:
+def _rows(path: Path, file: TextIO, skipped_chars: int, delimiter: str) -> Iterator[list[str]]:
     def parse(**options: Any) -> Iterator[list[str]]:
         file.seek(0)
         file.read(skipped_chars)
         return csv.reader(file, delimiter=delimiter, **options)
 
-    rows: list[list[str]] = []
+    # The whole file decides how its first row is read.
+    sound = 0
     with suppress(csv.Error):
-        rows.extend(parse(strict=True))
-        return rows
+        for _ in parse(strict=True):
+            sound += 1
+        return parse(strict=True)
     if delimiter == "\t":
         # Spreadsheets quote TSV as they do CSV. To most other programs, a quote in it is only a character.
-        return list(parse(quoting=csv.QUOTE_NONE))
-    raise InferqError(f'{path}: row {len(rows) + 1} has a stray or unclosed quote. Within a value, write " as "".')
+        return parse(quoting=csv.QUOTE_NONE)
+    raise InferqError(f'{path}: row {sound + 1} has a stray or unclosed quote. Within a value, write " as "".')

@@ -1,17 +1,17 @@
 """A .txt file: a prompt on each line, unless it is a table, as Excel's "Unicode Text" is."""
 
 import itertools
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from inferq_shared.tables.formats.text import open_text
-from inferq_shared.tables.table import HEAD_ROWS, Table, folded
+from inferq_shared.tables.table import HEAD_ROWS, Table, folded, in_parts
 
 
-def read(path: Path, encoding: str | None) -> Table:
+def read(path: Path, encoding: str | None, size: int | None) -> Iterator[Table]:
     with open_text(path, encoding) as file:
-        rows = [[line.removesuffix("\n")] if line.strip() else [] for line in file]
-    return Table(["prompt"], rows, has_header=False)
+        for offset, rows in in_parts(([line.removesuffix("\n")] if line.strip() else [] for line in file), size):
+            yield Table(["prompt"], rows, has_header=False, offset=offset)
 
 
 def has_header(path: Path, names: Collection[str], encoding: str | None) -> bool:

@@ -5,12 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
 
 from inferq_shared import jsontext
 from inferq_shared.errors import InferqError
+from inferq_shared.protocol.embedding.vectors import to_decimals
 from inferq_shared.protocol.jobs import Json
 from inferq_shared.tables.formats.text import open_text
-from inferq_shared.tables.table import Added, Table, as_text, folded, new_columns, width
+from inferq_shared.tables.table import Added, Table, as_text, folded, in_parts, new_columns, width
 
 
 @dataclass
@@ -35,42 +39,63 @@ def objects(path: Path, encoding: str | None) -> Iterator[tuple[int, str, Json]]
             yield number, text, record
 
 
-def read(path: Path, encoding: str | None) -> Records:
-    table, places = Records([], [], has_header=False), dict[str, int]()
-    for number, text, record in objects(path, encoding):
-        try:
-            jsontext.require_storable(record)
-        except InferqError as error:
-            raise InferqError(f"{path}: Line {number}: {error}") from None
-        for name in record:
-            if name not in places:
-                # Another spelling of an earlier key is the same column, unless one record has both.
-                taken = {places.get(other) for other in record}
-                alike = (n for n, column in enumerate(table.columns) if folded(column) == folded(name))
-                places[name] = next((n for n in alike if n not in taken), len(table.columns))
-                table.columns += [name] if places[name] == len(table.columns) else []
-        cells = {places[name]: value for name, value in record.items()}
-        table.rows += [[] for _ in range(number - 1 - len(table.rows))]
-        table.rows.append([cells.get(n) for n in range(len(table.columns))])
-        table.lines[number - 1] = text
-    return table
+def read(path: Path, encoding: str | None, size: int | None) -> Iterator[Table]:
+    columns, places = list[str](), dict[str, int]()
+    if size:
+        # A key may first appear in the last part.
+        for *_, record in objects(path, encoding):
+            _add_columns(record, columns, places)
+    offset = 0
+    for _, part in in_parts(objects(path, encoding), size):
+        table = Records(columns, [], has_header=False, offset=offset)
+        for number, text, record in part:
+            try:
+                jsontext.require_storable(record)
+            except InferqError as error:
+                raise InferqError(f"{path}: Line {number}: {error}") from None
+            _add_columns(record, columns, places)
+            cells = {places[name]: value for name, value in record.items()}
+            table.rows += [[] for _ in range(number - 1 - offset - len(table.rows))]
+            table.lines[len(table.rows)] = text
+            table.rows.append([cells.get(n) for n in range(len(columns))])
+        offset += len(table.rows)
+        yield table
+
+
+def _add_columns(record: Json, columns: list[str], places: dict[str, int]) -> None:
+    for name in record:
+        if name not in places:
+            # Another spelling of an earlier key is the same column, unless one record has both.
+            taken = {places.get(other) for other in record}
+            alike = (n for n, column in enumerate(columns) if folded(column) == folded(name))
+            places[name] = next((n for n in alike if n not in taken), len(columns))
+            columns += [name] if places[name] == len(columns) else []
 
 
 def write(path: Path, table: Table, added: Added) -> None:
-    names = new_columns([name or "column" for name in table.columns], added.columns)
     with path.open("w", encoding="utf-8", newline="\n") as file:
-        for index, row in enumerate(table.rows):
-            if isinstance(table, Records):
-                line = table.lines.get(index)
-            else:
-                line = _dump(dict(zip(names, row, strict=False))) if index in added.rows or width(row) else None
-            if line and index in added.rows:
-                new = _dump(dict(zip(added.columns, added.rows[index], strict=True)))
-                line = f"{line[:-1]}, {new[1:]}"
-            if line:
-                file.write(f"{line}\n")
+        write_to(file, table, added)
+
+
+def write_to(file: TextIO, table: Table, added: Added) -> None:
+    names = new_columns([name or "column" for name in table.columns], added.columns)
+    for index, row in enumerate(table.rows):
+        if isinstance(table, Records):
+            line = table.lines.get(index)
+        else:
+            line = _dump(dict(zip(names, row, strict=False))) if index in added.rows or width(row) else None
+        if line and index in added.rows:
+            new = _dump(dict(zip(added.columns, added.rows[index], strict=True)))
+            line = f"{line[:-1]}, {new[1:]}"
+        if line:
+            file.write(f"{line}\n")
 
 
 def _dump(record: Json) -> str:
-    plain = {name: v if isinstance(v, int | float | list | dict | None) else as_text(v) for name, v in record.items()}
-    return jsontext.dump(plain).decode()
+    return jsontext.dump({name: _plain(value) for name, value in record.items()}).decode()
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray):
+        return to_decimals(value)
+    return value if isinstance(value, int | float | list | dict | None) else as_text(value)

@@ -19,9 +19,14 @@ from inferq_worker.engines.hf.failures import reading
 from inferq_worker.engines.hf.quantization import quantization_of, unreadable
 from inferq_worker.engines.weights.integrity import read_json
 from inferq_worker.engines.weights.layout import ADAPTER_CONFIG, CONFIG
+from inferq_worker.engines.weights.modules import MODULES, pooling_kind, read_pipeline
 
 # Such a model may load as a causal one, with its embeddings for a head, and then answers nonsense.
 _OTHER_HEAD = re.compile(r"For(\w*Classification|QuestionAnswering|MultipleChoice|MaskedLM|RewardModel|Retrieval)$")
+_WHAT_RUNS = (
+    "The transformers engine runs causal models, sentence-transformers' embedders, and cross-encoders with one label. "
+    'To pool the outputs of another, set kinds = ["embedding"].'
+)
 
 
 def check(settings: ModelSettings, folder: Path) -> None:
@@ -29,14 +34,20 @@ def check(settings: ModelSettings, folder: Path) -> None:
         read_adapter_config(folder)
         if settings.load_in_4bit:
             raise InferqError("An adapter cannot be merged into 4-bit weights. Turn load_in_4bit off.")
+        if settings.pooling_kind or ((folder / MODULES).exists() and not settings.kinds):
+            _require_plain_weights(settings, folder, {})
         if not (folder / CONFIG).exists():
             return
     stated = read_json(folder / CONFIG)
     if "_diffusers_version" in stated:
         raise InferqError("This is a part of a diffusers pipeline. Name its file to the stable-diffusion engine.")
+    if kind := pooling_kind(settings, folder):
+        _require_plain_weights(settings, folder, stated)
+        read_pipeline(folder, kind)
     if not (settings.trust_remote_code and stated.get("auto_map")):
         _require_known(stated)
-        _require_causal(folder)
+        if not kind:
+            _require_causal(folder)
     if (folder / "hf_quant_config.json").exists() and not stated.get("quantization_config"):
         raise unreadable("modelopt")
     quantization = quantization_of(stated)
@@ -57,11 +68,18 @@ def _require_known(stated: dict[str, Any]) -> None:
     )
 
 
+def _require_plain_weights(settings: ModelSettings, folder: Path, stated: dict[str, Any]) -> None:
+    if settings.adapter or (folder / ADAPTER_CONFIG).exists():
+        raise InferqError("An adapter cannot be applied to an embedder or a reranker. Merge it into the model first.")
+    if stated.get("quantization_config"):
+        raise InferqError("A quantised embedder or reranker cannot be read. Use its original, or a GGUF of it.")
+
+
 def _require_causal(folder: Path) -> None:
     with reading(f"the model's {CONFIG}"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     if kind := _other_kind(config):
-        raise InferqError(f"This {config.model_type} model is {kind}. The transformers engine runs causal models.")
+        raise InferqError(f"This {config.model_type} model is {kind}. {_WHAT_RUNS}")
 
 
 def _other_kind(config: Any) -> str | None:

@@ -40,7 +40,7 @@ class Context:
         self._gpu = gpu
         vocab: Any = llama_cpp.llama_model_get_vocab(model.pointer)
         self._width = llama_cpp.llama_vocab_n_tokens(vocab)
-        self._batch = _Batch(self.batch_tokens, slots)
+        self._batch = Batch(self.batch_tokens, slots)
         self._needs_every_row = False
 
     def check_rows(self) -> None:
@@ -101,7 +101,7 @@ class Context:
         return logits if asked is outputs else logits[outputs == 1]
 
 
-class _Batch:
+class Batch:
     """A llama_batch over numpy arrays, so that filling it takes no call for each token."""
 
     def __init__(self, size: int, slots: int) -> None:

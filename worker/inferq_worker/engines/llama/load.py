@@ -1,6 +1,5 @@
 """Loads a GGUF file, and its mmproj if it has one."""
 
-import ctypes
 import os
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,14 @@ import llama_cpp
 
 from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
-from inferq_worker.engines.base import TextModel
+from inferq_worker.engines.base import EmbeddingModel, TextModel
 from inferq_worker.engines.common.sizing import kv_budget_bytes
 from inferq_worker.engines.llama import native
 from inferq_worker.engines.llama.context import Context
 from inferq_worker.engines.llama.engine import LlamaEngine
+from inferq_worker.engines.llama.metadata import chat_template, is_two_way, metadata
 from inferq_worker.engines.llama.native import Handle
+from inferq_worker.engines.llama.pooling import load_pooling, pooling_kind
 from inferq_worker.engines.llama.sizes import choose_sizes, measure
 from inferq_worker.engines.llama.vision import Projector
 from inferq_worker.engines.llama.vocabulary import LlamaVocabulary
@@ -37,12 +38,17 @@ _SAMPLING_KEYS = {
 _ADAPTER_HEADER_BYTES = 2**16
 
 
-def load(settings: ModelSettings, share: Share) -> TextModel:
+def load(settings: ModelSettings, share: Share) -> TextModel | EmbeddingModel:
     native.start()
     gpu = _uses_gpu(settings)
     weights = find_weights(settings)
     path, mmproj = weights["model"], weights.get("mmproj")
     model = _read(path, settings, gpu)
+    device = (settings.device_of() or "gpu") if gpu else "cpu"
+    if kind := pooling_kind(model, settings):
+        return load_pooling(kind, model, settings, share.threads, device)
+    if is_two_way(model):
+        raise InferqError(f'{path} is an encoder, and writes no text. For its embeddings, set kinds = ["embedding"].')
     sizes = choose_sizes(measure(model, share.threads, gpu), settings, _kv_budget(model, settings, share, gpu))
     vocabulary = LlamaVocabulary(model)
     projector = Projector(mmproj, model, vocabulary, share.threads, gpu) if mmproj else None
@@ -60,8 +66,8 @@ def load(settings: ModelSettings, share: Share) -> TextModel:
     return TextModel(
         LlamaEngine(context, sizes, projector),
         vocabulary,
-        device=(settings.device_of() or "gpu") if gpu else "cpu",
-        chat_template=_chat_template(model),
+        device=device,
+        chat_template=chat_template(model),
         template_variables=vocabulary.template_variables,
         defaults=sampling_defaults(_stated_sampling(model), settings),
         vision=projector,
@@ -111,9 +117,8 @@ def _read(path: Path, settings: ModelSettings, gpu: bool) -> Handle:
     if not (pointer := llama_cpp.llama_model_load_from_file(os.fsencode(path), params)):
         raise _refusal(path, native.take_reason())
     model = Handle(pointer, llama_cpp.llama_model_free)
-    two_way = _metadata(model, f"{_metadata(model, 'general.architecture')}.attention.causal") == "false"
-    if two_way or llama_cpp.llama_model_has_encoder(pointer) or llama_cpp.llama_model_is_diffusion(pointer):
-        raise InferqError(f"{path} is an encoder or a diffusion model. This engine runs causal models.")
+    if llama_cpp.llama_model_has_encoder(pointer) or llama_cpp.llama_model_is_diffusion(pointer):
+        raise InferqError(f"{path} is an encoder-decoder or a diffusion model, which this engine does not run.")
     return model
 
 
@@ -126,22 +131,9 @@ def _refusal(path: Path, reason: str) -> InferqError:
     return InferqError(f"llama.cpp cannot load {path}: {reason}")
 
 
-def _metadata(model: Handle, key: str) -> str | None:
-    """A short value, as text."""
-    value = ctypes.create_string_buffer(128)
-    found = llama_cpp.llama_model_meta_val_str(model.pointer, key.encode(), value, len(value)) >= 0
-    return value.value.decode(errors="replace") if found else None
-
-
 def _stated_sampling(model: Handle) -> dict[str, Any]:
-    stated = {field: _metadata(model, f"general.sampling.{key}") for key, field in _SAMPLING_KEYS.items()}
+    stated = {field: metadata(model, f"general.sampling.{key}") for key, field in _SAMPLING_KEYS.items()}
     # To llama.cpp, a window of no tokens turns the penalty off.
-    if _metadata(model, "general.sampling.penalty_last_n") == "0":
+    if metadata(model, "general.sampling.penalty_last_n") == "0":
         del stated["repetition_penalty"]
     return stated
-
-
-def _chat_template(model: Handle) -> str | None:
-    template = (llama_cpp.llama_model_chat_template(model.pointer, None) or b"").decode(errors="replace")
-    # Some files hold only the name of a format that is built into llama.cpp, such as "rwkv-world".
-    return template if "{" in template else None

@@ -6,7 +6,7 @@ import re
 
 import llama_cpp
 
-from inferq_worker.engines.base import Vocabulary
+from inferq_worker.engines.base import Frame, Vocabulary
 from inferq_worker.engines.llama.native import Handle
 
 # The tokens whose spelling llama.cpp reads as ordinary text unless it is told otherwise.
@@ -53,11 +53,17 @@ class LlamaVocabulary(Vocabulary):
         parts = (text[start:end] for start, end in itertools.pairwise([0, *cuts, len(text)]))
         return [token for part in parts for token in self._tokenize(part.encode(errors="replace"), controls)]
 
-    def _tokenize(self, data: bytes, controls: bool) -> list[int]:
+    def frame(self) -> Frame:
+        """The special tokens that the file asks for around a text."""
+        bare, framed = (self._tokenize(b"a", False, special) for special in (False, True))
+        start = framed.index(bare[0])
+        return Frame(before=framed[:start], after=framed[start + len(bare) :])
+
+    def _tokenize(self, data: bytes, controls: bool, special: bool = False) -> list[int]:
         room = len(data) + 1
         while True:
             tokens = (llama_cpp.llama_token * room)()
-            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), tokens, room, False, controls)
+            count = llama_cpp.llama_tokenize(self._vocab, data, len(data), tokens, room, special, controls)
             if count >= 0:
                 return tokens[:count]
             room = -count

@@ -9,6 +9,7 @@ from huggingface_hub.errors import HFValidationError, RepositoryNotFoundError
 from inferq_shared.errors import InferqError
 from inferq_worker.engines.weights.hub import find_cached, no_access
 from inferq_worker.engines.weights.layout import BESIDE_WEIGHTS, names_in, require_checkpoint, weight_names
+from inferq_worker.engines.weights.modules import MODULE_FILE, module_weights
 
 # Raises InferqError for a folder that cannot be run, going by its configuration alone.
 Check = Callable[[Path], None]
@@ -38,7 +39,7 @@ def find_checkpoint(source: str, refresh: bool = False, check: Check | None = No
 def checkpoint_files(names: list[str]) -> list[str]:
     if not (weights := weight_names(names)):
         raise InferqError("The repository has no weights in a format that transformers reads.")
-    return [*weights, *_beside_weights(names)]
+    return [*weights, *_beside_weights(names), *module_weights(names)]
 
 
 def _download(repository: str, check: Check | None) -> Path:
@@ -51,4 +52,5 @@ def _download(repository: str, check: Check | None) -> Path:
 
 def _beside_weights(names: list[str]) -> list[str]:
     templates = [name for name in names if name.startswith("additional_chat_templates/")]
-    return [*templates, *(name for name in names if "/" not in name and name.endswith(BESIDE_WEIGHTS))]
+    modules = [name for name in names if MODULE_FILE.fullmatch(name) and name.endswith(".json")]
+    return [*templates, *modules, *(name for name in names if "/" not in name and name.endswith(BESIDE_WEIGHTS))]

@@ -1,0 +1,1 @@
+"""The kinds embedding and rerank."""
