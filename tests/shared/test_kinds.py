@@ -12,7 +12,7 @@ def test_every_kind_has_an_entry():
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=list(KINDS))
 def test_a_kind_takes_its_own_example_and_a_plain_prompt_at_its_endpoint(kind, stack):
-    for request in (kind.example, kind.request_for("a prompt")):
+    for request in (kind.example, kind.example | kind.request_for("a prompt")):
         assert ENDPOINTS[kind.endpoint].validate(kind.parse(request)) in KINDS
         assert kind.prompt_of(request)
     assert kind.preview(kind.request_for("a prompt")) == "a prompt"

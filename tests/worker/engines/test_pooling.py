@@ -10,6 +10,7 @@ from inferq_shared.errors import InferqError
 from inferq_shared.settings import ModelSettings
 from inferq_worker.engines import kernels
 from inferq_worker.engines.base import EmbeddingModel
+from inferq_worker.engines.hf.pooling.fused import FusedLayer
 from inferq_worker.engines.weights.checkpoints import checkpoint_files
 from inferq_worker.engines.weights.modules import pooling_kind
 from subjects.checkpoints import edit_json, save_model
@@ -40,6 +41,8 @@ def test_a_design_gives_its_stock_vectors_exactly_in_float32_and_closely_when_pa
     np.testing.assert_allclose(outputs(exact, input=TEXTS), expected, atol=2e-5)
     assert (unit(outputs(fast, input=TEXTS)) * unit(expected)).sum(1).min() > 0.9999
     assert (fast.path == "batched") == (design != "mpnet" and kernels.usable("attention")), fast.path
+    fused = any(isinstance(module, FusedLayer) for module in fast.compute.model.modules())
+    assert fused == (design in ("bert", "xlm-roberta") and fast.path == "batched")
     assert outputs(fast, input="a " * 500, truncate=True).shape == (1, 64)
 
 

@@ -80,7 +80,7 @@ class RerankKind(PoolingKind[RerankRequest]):
 
     def result(self, job: Job, request: RerankRequest, entries: Iterable[Json], tokens: int) -> Json:
         """Each entry has its document's `relevance_score`. Equal scores keep their documents' order."""
-        results = [
+        results: list[Json] = [
             {"index": index, **entry} | ({"document": {"text": text}} if request.return_documents else {})
             for index, (entry, text) in enumerate(zip(entries, request.documents, strict=True))
         ]

@@ -82,7 +82,7 @@ def write_parts(
 
     new_types = [pyarrow.list_(pyarrow.float32()) if name == "vector" else name for name in added_types]
     with ExitStack() as stack:
-        writer, own_types = None, []
+        writer, own_types = None, list[Any]()
         for table, added in parts:
             indexes = _written_rows(table, added)
             if isinstance(table, Parquet):

@@ -32,7 +32,7 @@ class PoolingTokenizer:
         frame = Frame(ids[: first[0]], between, ids[(second or first)[-1] + 1 :])
         if any(types):
             frame = frame._replace(first_type_between=next(n for n, kind in enumerate(types) if kind) - end)
-        made = frame.around(*self(["a", "b"] if pair else ["a"]))
+        made = frame.around(self(["a"])[0], self(["b"])[0] if pair else ())
         split = len(ids) if made.second_type_at is None else made.second_type_at
         if made.tokens.tolist() != ids or types not in ([], [int(n >= split) for n in range(len(ids))]):
             raise InferqError("The model's tokenizer arranges its special tokens in a way that inferq does not apply.")

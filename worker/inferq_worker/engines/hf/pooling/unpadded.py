@@ -46,11 +46,18 @@ class Layout:
 _layout: ContextVar[Layout] = ContextVar("layout")
 
 
+def first_position(model: Any) -> int:
+    """RoBERTa counts positions from just after its padding token's id."""
+    table = getattr(getattr(model.base_model, "embeddings", None), "position_embeddings", None)
+    reserved = getattr(table, "padding_idx", None)
+    return 0 if reserved is None else int(reserved) + 1
+
+
 class UnpaddedTrunk:
-    def __init__(self, trunk: Any, first_position: int, in_integers: bool) -> None:
-        """The trunk must have this module's attention. RoBERTa's `first_position` follows its padding token's id."""
+    def __init__(self, trunk: Any, in_integers: bool) -> None:
+        """The trunk must have this module's attention."""
         self._forward = trunk.forward
-        self._first_position = first_position
+        self._first_position = first_position(trunk)
         self._in_integers = in_integers
 
     def __call__(self, lengths: list[int], features: dict[str, Tensor]) -> Any:
@@ -83,14 +90,21 @@ def _attention(
         raise Unsupported("its attention has a mask of its own")
     if not runs_compiled(query, key.shape[3] + value.shape[3]):
         raise Unsupported("the attention kernel does not take its heads")
+    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
+    queries, memory = query[0].transpose(0, 1), torch.cat([key[0], value[0]], dim=2)
+    scale = query.shape[3] ** -0.5 if scaling is None else scaling
+    return attend_within_inputs(queries, memory, scale, bool(causal), sliding_window, softcap or 0)[None], None
+
+
+def attend_within_inputs(
+    queries: Tensor, memory: Tensor, scale: float, causal: bool = False, window: int | None = None, cap: float = 0
+) -> Tensor:
+    """Takes [rows, heads, size] and [key heads, rows, a key and then a value]."""
     from inferq_worker.engines.kernels.attention import attend
 
-    causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
-    plan = _layout.get().plan(query.shape[1] // key.shape[1], bool(causal), sliding_window)
-    queries, memory = query[0].transpose(0, 1).contiguous(), torch.cat([key[0], value[0]], dim=2).contiguous()
-    scale = float(query.shape[3] ** -0.5 if scaling is None else scaling)
-    output = attend(queries.numpy(), memory.numpy(), scale, float(softcap or 0), np.empty(0, np.float32), plan)
-    return torch.from_numpy(output)[None], None
+    plan = _layout.get().plan(queries.shape[1] // len(memory), causal, window)
+    arrays = queries.contiguous().numpy(), memory.contiguous().numpy()
+    return torch.from_numpy(attend(*arrays, float(scale), float(cap), np.empty(0, np.float32), plan))
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)
