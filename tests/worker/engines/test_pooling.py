@@ -1,6 +1,7 @@
 """Embedders and cross-encoders through transformers, against the stock model on one input at a time."""
 
 import numpy as np
+import peft
 import pytest
 import torch
 import transformers
@@ -132,6 +133,18 @@ def test_a_model_without_the_head_or_the_pooling_that_is_asked_of_it_is_refused(
             load(tmp_path, **given)
     with pytest.raises(ValueError, match="beside another"):
         ModelSettings(source="a", kinds=["chat", "embedding"])
+
+
+def test_an_adapter_for_an_embedder_is_refused_however_it_is_named(tmp_path):
+    save_trunk(base := tmp_path / "base")
+    save_modules(base)
+    adapted = peft.get_peft_model(
+        transformers.AutoModel.from_pretrained(base), peft.LoraConfig(target_modules=["query"])
+    )
+    adapted.save_pretrained(adapter := tmp_path / "adapter")
+    for source, settings in [(adapter, {}), (base, {"adapter": str(adapter)})]:
+        with pytest.raises(InferqError, match="adapter"):
+            load(source, **settings)
 
 
 def test_a_download_takes_each_modules_files_in_one_format():

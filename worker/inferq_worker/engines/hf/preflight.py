@@ -23,6 +23,7 @@ from inferq_worker.engines.weights.modules import MODULES, pooling_kind, read_pi
 
 # Such a model may load as a causal one, with its embeddings for a head, and then answers nonsense.
 _OTHER_HEAD = re.compile(r"For(\w*Classification|QuestionAnswering|MultipleChoice|MaskedLM|RewardModel|Retrieval)$")
+NO_POOLING_ADAPTER = "An adapter cannot be applied to an embedder or a reranker. Merge it into the model first."
 _WHAT_RUNS = (
     "The transformers engine runs causal models, sentence-transformers' embedders, and cross-encoders with one label. "
     'To pool the outputs of another, set kinds = ["embedding"].'
@@ -70,7 +71,7 @@ def _require_known(stated: dict[str, Any]) -> None:
 
 def _require_plain_weights(settings: ModelSettings, folder: Path, stated: dict[str, Any]) -> None:
     if settings.adapter or (folder / ADAPTER_CONFIG).exists():
-        raise InferqError("An adapter cannot be applied to an embedder or a reranker. Merge it into the model first.")
+        raise InferqError(NO_POOLING_ADAPTER)
     if stated.get("quantization_config"):
         raise InferqError("A quantised embedder or reranker cannot be read. Use its original, or a GGUF of it.")
 

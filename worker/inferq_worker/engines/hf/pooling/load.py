@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification
 
+from inferq_shared.errors import InferqError
 from inferq_shared.protocol.jobs import Kind
 from inferq_shared.settings import ModelSettings
 from inferq_worker.embedding.limits import context_for, refuse_settings, step_tokens_for
@@ -16,6 +17,7 @@ from inferq_worker.engines.hf.pooling.network import Network
 from inferq_worker.engines.hf.pooling.speed import sample_inputs, speed_up
 from inferq_worker.engines.hf.pooling.tokenizer import PoolingTokenizer
 from inferq_worker.engines.hf.pooling.unpadded import first_position
+from inferq_worker.engines.hf.preflight import NO_POOLING_ADAPTER
 from inferq_worker.engines.hf.tokenizer import load_tokenizer
 from inferq_worker.engines.weights.modules import Pipeline, not_applied, read_pipeline
 
@@ -24,6 +26,9 @@ _SAMPLE = "The night shift left forty crates by the river gate, and nobody signe
 
 def load_pooling(kind: Kind, checkpoint: Checkpoint, settings: ModelSettings) -> EmbeddingModel:
     refuse_settings(settings, "int8", "load_in_4bit")
+    # The preflight sees each folder alone, so it misses a source that is an adapter for an embedder.
+    if checkpoint._adapter:
+        raise InferqError(NO_POOLING_ADAPTER)
     pipeline, device = read_pipeline(checkpoint.folder, kind), checkpoint.device
     stock_tokenizer = load_tokenizer(checkpoint.folder, checkpoint.options)
     tokenizer = PoolingTokenizer(stock_tokenizer, pipeline.lower_case)
