@@ -51,12 +51,12 @@ class Checkpoint:
         if settings.int8 and not kernels.usable("products"):
             raise InferqError("int8 needs an x86 processor with AVX2. On this one, use a Q8_0 GGUF.")
         self._found = find_weights(settings, check=partial(preflight.check, settings))
-        self.folder, self._adapter = self._found["model"], self._found.get("adapter")
-        if self._adapter:
-            log.info("The adapter in %s is merged into %s.", self._adapter, self.folder)
+        self.folder, self.adapter = self._found["model"], self._found.get("adapter")
+        if self.adapter:
+            log.info("The adapter in %s is merged into %s.", self.adapter, self.folder)
             self._links = TemporaryDirectory(prefix="inferq-")
             self.folder = Path(self._links.name)
-            link_files(self.folder, self._found["model"], self._adapter)
+            link_files(self.folder, self._found["model"], self.adapter)
         with reading(f"the model's {CONFIG}"):
             self._config = AutoConfig.from_pretrained(self.folder, **self.options)
         self.has_vision = hasattr(self._config, "vision_config")
@@ -88,8 +88,8 @@ class Checkpoint:
         # Loading in 16 bits halves the peak memory, but also rounds constants that a few models compute.
         if pack and any(buffer.is_floating_point() and buffer.element_size() == 2 for buffer in model.buffers()):
             model = self._from_pretrained("float32")
-        if self._adapter:
-            model = merge_adapter(model, self._adapter, prefer_float16=pack)
+        if self.adapter:
+            model = merge_adapter(model, self.adapter, prefer_float16=pack)
         model.requires_grad_(False).eval()
         if pack:
             widen_arithmetic(model, self.packed_files, every=self._settings.int8)
@@ -99,7 +99,7 @@ class Checkpoint:
     def _runs_quantized(self) -> bool:
         """Whether transformers' own GPU kernels run the weights. Otherwise quantised ones are widened."""
         has_kernels = self.device.type == "cuda" and bool(self._quantization and self._quantization.has_gpu_kernels)
-        return self._settings.load_in_4bit or (has_kernels and not self._adapter and not self._settings.dtype)
+        return self._settings.load_in_4bit or (has_kernels and not self.adapter and not self._settings.dtype)
 
     def _default_dtype(self) -> str:
         if self.device.type == "cpu":
@@ -133,7 +133,7 @@ class Checkpoint:
                 model, report = self._from_dequantized(auto, self._quantization.decoder, options)
             else:
                 model, report = auto.from_pretrained(self.folder, **options)
-        _require_fit(type(model).__name__, report)
+        require_fit(type(model).__name__, report)
         return model
 
     def _from_dequantized(self, auto: Any, decoder: Decoder, options: dict[str, Any]) -> Any:
@@ -152,7 +152,7 @@ class Checkpoint:
             return auto.from_config(copy.deepcopy(config), **self.options)
 
 
-def _require_fit(architecture: str, report: dict[str, Any]) -> None:
+def require_fit(architecture: str, report: dict[str, Any]) -> None:
     """transformers fills a weight that is missing or misshapen with random numbers, and drops one that is extra."""
     if missing := sorted(report["missing_keys"]):
         raise InferqError(f"The checkpoint lacks {len(missing)} of a {architecture}'s weights: {missing[0]}.")

@@ -62,7 +62,7 @@ class PackedFiles:
         from inferq_worker.engines.kernels.packing import FORMAT
 
         # The code decides what a checkpoint's weights become.
-        sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("*/*.py"))]
+        sources = [path.read_bytes() for path in sorted(Path(__file__).parents[1].rglob("*.py"))]
         model, code = _digest(self._weights_id, FORMAT), _digest(sources, version("transformers"))
         folder = user_cache_path("inferq") / "weights" / f"{model}-{code}"
         with suppress(OSError):

@@ -30,8 +30,7 @@ class Server:
 
 async def discover(upstream: Upstream, settings: ModelSettings, takes_priority: bool) -> Server:
     """Raises ServerFault while the server cannot answer."""
-    cards = [card for card in (await upstream.ask("models")).get("data") or () if isinstance(card, dict)]
-    card = _card(cards, settings.upstream_model)
+    card = await find_card(upstream, settings)
     dialect, model = DIALECTS.get(str(card.get("owned_by")), PLAIN), card["id"]
     await probe(upstream, model)
     slots, vision = 1 if dialect.takes_one_request else settings.slots, True
@@ -47,8 +46,9 @@ async def discover(upstream: Upstream, settings: ModelSettings, takes_priority: 
     return Server(upstream, bodies, slots, text_kinds(vision))
 
 
-def _card(cards: list[Json], wanted: str | None) -> Json:
-    if wanted:
+async def find_card(upstream: Upstream, settings: ModelSettings) -> Json:
+    cards: list[Json] = [card for card in (await upstream.ask("models")).get("data") or () if isinstance(card, dict)]
+    if wanted := settings.upstream_model:
         # Ollama lists llama3 as llama3:latest. The probe shows whether the server knows the name.
         return (cards[0] if cards else {}) | {"id": wanted}
     if len(cards) != 1:
