@@ -43,6 +43,10 @@ def main() -> None:
         "llama-f16": lambda: servers.llama_server(gguf("f16"), flags),
         "inferq": partial(servers.inferq, "model", source=args.model),
     }
+    if args.model != SMALLEST_MODEL:
+        starts |= {
+            f"{name}-draft": partial(starts[name], draft_model=SMALLEST_MODEL) for name in ("inferq-int8", "inferq")
+        }
     rng = random.Random(0)
     warm_up, *bodies = workloads.chat(workloads.Prose(" ".join(topics.values()), rng), rng, scale=0.15)
     results = defaultdict(list)

@@ -56,7 +56,7 @@ def _llama_weights(model: "ModelSettings") -> dict[str, Weights]:
 
 def _transformers_weights(model: "ModelSettings") -> dict[str, Weights]:
     # The adapter is first because it is the smaller, and may be refused.
-    sources = {"adapter": model.adapter, "model": model.source}
+    sources = {"adapter": model.adapter, "draft": model.draft_model, "model": model.source}
     return {name: Weights(source, "checkpoint") for name, source in sources.items() if source is not None}
 
 
@@ -160,7 +160,7 @@ ENGINES = {
         preflight="inferq_worker.engines.hf.preflight:check",
         extra="transformers",
         implied_by=lambda _: True,
-        settings=("adapter", "dtype", "int8", "load_in_4bit", "trust_remote_code", "kinds"),
+        settings=("adapter", "draft_model", "dtype", "int8", "load_in_4bit", "trust_remote_code", "kinds"),
         check=_check_one_task,
         weights=_transformers_weights,
         kinds=lambda model: _inferred_kinds(model, vision=True),

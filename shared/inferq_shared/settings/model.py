@@ -59,6 +59,8 @@ class ModelSettings(BaseModel):
     # transformers
     # A PEFT adapter's folder or hub id, which is merged into `source`.
     adapter: str | None = Field(None, min_length=1)
+    # A much smaller model of the same vocabulary. It speeds up a job that runs alone, and changes no answer.
+    draft_model: str | None = Field(None, min_length=1)
     int8: bool = False
     load_in_4bit: bool = False
     trust_remote_code: bool = False

@@ -7,10 +7,12 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+import transformers
 
 import conformance
 from inferq_shared.errors import InferqError
 from inferq_shared.protocol.text.requests import CompletionRequest
+from inferq_shared.settings import ModelSettings
 from inferq_worker.engines import kernels
 from inferq_worker.engines.base import Feed
 from inferq_worker.engines.hf import checkpoint
@@ -20,6 +22,7 @@ from inferq_worker.engines.packed import files
 from inferq_worker.text.decoding.sampler import Sampler
 from inferq_worker.text.decoding.scheduler import Scheduler
 from inferq_worker.text.decoding.sequence import Sequence
+from inferq_worker.text.runner import scheduler_for
 from inferq_worker.text.shortlist import Shortlist
 from subjects import rwkv7
 from subjects.every import SUBJECTS
@@ -71,6 +74,27 @@ def test_a_seeded_answers_logits_are_the_same_to_the_last_bit_in_any_company(tmp
     (alone, _), (together, shared) = logits(512, []), logits(37, [(400, None), (171, 1), (3, 2), (249, None)])
     np.testing.assert_array_equal(together, alone)
     assert shared == 171
+
+
+def test_a_draft_model_leaves_a_seeds_answer_as_it_is_and_must_share_the_vocabulary(tmp_path):
+    save_tiny(tmp_path / "model", "mistral", head_dim=32, **GQA)
+    settings, runs = ModelSettings(source="unused"), []
+    for draft in (None, str(tmp_path / "model")):
+        model = load(tmp_path / "model", device="cpu", draft_model=draft)
+        request = CompletionRequest(prompt="a", seed=0, temperature=0.1, max_tokens=40, ignore_eos=True)
+        scheduler, steps = scheduler_for(model, settings), 0
+        scheduler.add(sequence := Sequence(model, request, [10, 20, 30]))
+        while scheduler.busy:
+            steps += bool(scheduler.step())
+        runs.append((sequence.tokens, steps))
+    assert runs[1][0] == runs[0][0]
+    assert runs[1][1] < 0.75 * runs[0][1]
+    save_tiny(tmp_path / "other", "mistral", head_dim=32, **GQA)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "other")
+    tokenizer.add_tokens(["<another>"])
+    tokenizer.save_pretrained(tmp_path / "other")
+    with pytest.raises(InferqError, match="another vocabulary"):
+        load(tmp_path / "model", device="cpu", draft_model=str(tmp_path / "other"))
 
 
 def test_rwkv_conforms_on_packed_weights(monkeypatch):
