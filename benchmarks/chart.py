@@ -8,8 +8,8 @@ import numpy as np
 _SHOWN = {
     "inferq-int8": ("inferq, int8", "#23308f"),
     "inferq": ("inferq", "#4353d9"),
-    "inferq-gguf": ("inferq, llama-cpp engine", "#a3acf2"),
-    "openvino": ("OpenVINO GenAI", "#9a9a9a"),
+    "openvino": ("OpenVINO GenAI, default", "#777777"),
+    "openvino-f32": ("OpenVINO GenAI, 32 bits", "#bbbbbb"),
 }
 
 

@@ -59,6 +59,9 @@ def contenders(model: str, workload: str) -> dict[str, Contender]:
     config = Path(model) / "config.json"
     is_hybrid = config.exists() and "linear_attention" in config.read_text()
     slots, flags = (TUNED_FOR_HYBRIDS if is_hybrid else TUNED if LANES == 16 else TUNED_FOR_AVX2).get(workload, (1, ""))
+    if slots > 1:
+        # By default each slot gets the model's whole context, which a larger model has no memory for.
+        flags += f" -c {1024 * slots}"
 
     def gguf() -> dict[str, Path]:
         projector = {"mmproj": llama_source.gguf(model, "f16", "--mmproj")} if workload == "vision" else {}
