@@ -33,6 +33,7 @@ class Catalog:
         self._configured = configured
         self._supervisors = [record for record in supervisors if record.alive]
         self.workers = [worker for worker in workers if worker.alive]
+        self._last_kinds = {w.model: kinds for w in workers if (kinds := w.details.get("kinds"))}
         self._present = [*configured, *(r.model for r in self._supervisors), *(w.model for w in self.workers)]
         # A model whose workers are away keeps taking jobs, unless it was this machine's and is no longer configured.
         away = [w.model for w in workers if w.details.get("host", _HOST) != _HOST]
@@ -76,14 +77,19 @@ class Catalog:
         if wanted is not None:
             candidates = [self.resolve(wanted)]
         else:
-            # Whether a model takes some kinds shows only when it loads. One that has loaded then comes first.
-            candidates = sorted(self.names, key=lambda name: KINDS[kind].depends_on_weights and not self.kinds(name))
+            candidates = sorted(self.names, key=lambda name: self._doubt(name, kind))
         for name in candidates:
             if kind in (self.kinds(name) or self._possible_kinds(name)):
                 return name
         if wanted is not None:
             raise wrong_kind(wanted, kind)
         raise self._not_found(f"No model takes {kind} jobs.")
+
+    def _doubt(self, name: str, kind: Kind) -> int:
+        """A checkpoint's kinds show only when it loads. Until then, those that it had last time are the best guess."""
+        if known := self.kinds(name) or self._last_kinds.get(name):
+            return 0 if kind in known else 2
+        return int(KINDS[kind].depends_on_weights and set(self._possible_kinds(name)) != {kind})
 
     def resolve(self, name: str) -> str:
         """The model that a name, an alias or a hub id stands for."""

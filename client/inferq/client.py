@@ -173,6 +173,11 @@ class Client:
             return vector
         remaining, found = iter(texts), list[Vectors]()
         groups = iter(lambda: list(itertools.islice(remaining, _TEXTS_A_JOB)), [])
+        if not options.get("model") and (first := next(groups, None)):
+            # Left to choose again, the gateway could take a model that has loaded since, whose vectors do not compare.
+            key = options.get("idempotency_key")
+            (job,) = self.map([first], **options | {"idempotency_key": key and f"{key}-first"})
+            options["model"], found = job.model, [job.embeddings]
         with closing(self.map(groups, **{"ahead": _EMBEDDING_JOBS_AHEAD, **options})) as jobs:
             try:
                 found.extend(job.embeddings for job in jobs)

@@ -51,3 +51,12 @@ def test_a_gateway_with_no_settings_knows_aliases_from_supervisors_even_while_th
         ["old", "org/m"],
         ["new", "org/m"],
     ]
+
+
+def test_a_job_that_names_no_model_goes_where_it_went_before_a_restart():
+    configured = {name: ModelSettings(source=name) for name in "abc"}
+    kinds = {"a": ["embedding"], "b": ["chat"], "c": ["embedding"]}
+    workers = [Worker(name, name, "ready", 1, {"kinds": kinds[name]}, alive=name == "c") for name in "abc"]
+    assert [Catalog(configured, workers).choose(kind, None) for kind in ("embedding", "chat")] == ["a", "b"]
+    declared = configured | {"a": ModelSettings(source="a", kinds=["embedding"])}
+    assert Catalog(declared, workers[2:]).choose("embedding", None) == "a"

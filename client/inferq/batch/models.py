@@ -21,3 +21,6 @@ def require_models(connection: Connection, options: BatchOptions, kind: Kind) ->
         if not fitting:
             names = ", ".join(model["id"] for model in candidates)
             raise InferqError(f"{_NEEDS[kind]}. " + (f"These are not: {names}." if names else "No model is served."))
+        # Otherwise a later part could go to a model that has loaded since, whose vectors do not compare.
+        if kind == "embedding" and len(fitting) > 1 and not fitting[0]["kinds"]:
+            raise InferqError(f"Name the embedder with --model: {fitting[0]['id']} has not loaded, and may be one.")

@@ -19,7 +19,7 @@ from inferq_worker.text.decoding.scheduled import Scheduled
 from inferq_worker.text.decoding.scheduler import Scheduler
 from inferq_worker.text.decoding.sequence import Sequence
 from inferq_worker.text.model import TextModel
-from inferq_worker.text.output.validation import CHECKING
+from inferq_worker.text.output.validation import checker_for
 from inferq_worker.text.planner import Planner
 
 log = logging.getLogger(__name__)
@@ -120,7 +120,7 @@ class TextRunner(Runner[Answers]):
         if not answers.scheduled and not attempt.outcome.done():
             self._drop(attempt)
             if answers.promises:
-                CHECKING.submit(self._check, attempt, answers)
+                checker_for(attempt.job.owner).submit(self._check, attempt, answers)
             else:
                 _succeed(attempt, answers)
 

@@ -47,6 +47,8 @@ def _enforced(param: str, text: str) -> Enforced:
         # Its references may now lie deeper.
         _require_within_limits(param, root)
     allows_more |= any(_UNENFORCED & node.keys() for node in subschemas(root))
+    # A grammar does not know which years have a 29 February.
+    allows_more |= any(node.get("format") in ("date", "date-time") for node in subschemas(root))
     return Enforced(root, exact=not allows_more and verdict_on(json_lark(root)).exact)
 
 

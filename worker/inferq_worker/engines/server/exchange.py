@@ -15,7 +15,7 @@ from inferq_worker.engines.server.choices import choose
 from inferq_worker.engines.server.markers import MarkerGuard
 from inferq_worker.engines.server.reply import Reply
 from inferq_worker.engines.server.upstream import ServerFault, Upstream
-from inferq_worker.text.output.validation import CHECKING, for_resampling, misfit_error, promises_of
+from inferq_worker.text.output.validation import checker_for, for_resampling, misfit_error, promises_of
 from inferq_worker.text.prompts.fitting import longest_marked_chars, no_room, room_to_leave, with_parts_cut
 
 # How much of a truncated part is kept for the next try. A server refuses a long prompt before it computes any of it.
@@ -54,10 +54,11 @@ class Exchange:
     async def answer(self, call: Call, on_delta: OnDelta | None) -> Reply:
         """With `on_delta`, the server is asked for a stream. Raises InferqError or ServerFault."""
         request, promises = call.request, promises_of(call.request)
+        checker = checker_for(call.attempt.job.owner)
         discarded: list[Usage] = []
         while True:
             reply = await self._fitted(call, request, on_delta)
-            check = promises and asyncio.wrap_future(CHECKING.submit(promises.misfits, [reply.choice]))
+            check = promises and asyncio.wrap_future(checker.submit(promises.misfits, [reply.choice]))
             if not check or not (misfits := await check):
                 break
             discarded.append(reply.usage)

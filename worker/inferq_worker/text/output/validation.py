@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TypeVar
 
 from inferq_shared import jsontext
@@ -15,12 +16,16 @@ from inferq_shared.protocol.text.results import Choice
 from inferq_worker.text.output.json_schema import first_problem
 
 R = TypeVar("R", bound=TextRequest)
-# Where checks run. A few slow ones leave room for the rest.
-CHECKING = ThreadPoolExecutor(8, "checking")
 # A greedy answer would only come again.
 _RESAMPLING_TEMPERATURE = 0.7
 # Far from the neighbouring seeds, which a job's other answers may have.
 _SEED_STRIDE = 1_000_003
+
+
+@lru_cache(256)
+def checker_for(owner: str) -> ThreadPoolExecutor:
+    """Each key's checks have threads of their own, so that slow ones hold up nobody else's."""
+    return ThreadPoolExecutor(2, "checking")
 
 
 @dataclass(frozen=True)
