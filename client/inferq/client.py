@@ -176,7 +176,8 @@ class Client:
         if not options.get("model") and (first := next(groups, None)):
             # Left to choose again, the gateway could take a model that has loaded since, whose vectors do not compare.
             key = options.get("idempotency_key")
-            (job,) = self.map([first], **options | {"idempotency_key": key and f"{key}-first"})
+            own: dict[str, Any] = {**options, "idempotency_key": key and f"{key}-first"}
+            (job,) = self.map([first], **own)
             options["model"], found = job.model, [job.embeddings]
         with closing(self.map(groups, **{"ahead": _EMBEDDING_JOBS_AHEAD, **options})) as jobs:
             try:

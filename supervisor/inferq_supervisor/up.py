@@ -75,6 +75,10 @@ def _start_fleet(
     return processes, fleet
 
 
+class _Stopped(KeyboardInterrupt):
+    """If a plain one passes through `exec`, which libraries call, Python exits by SIGINT even though it is caught."""
+
+
 @contextmanager
 def _until_stopped() -> Iterator[ExitStack]:
     """Ctrl-C, SIGTERM and a hang-up each drain. A second Ctrl-C or SIGTERM stops at once."""
@@ -82,7 +86,7 @@ def _until_stopped() -> Iterator[ExitStack]:
     def stop(*_: object) -> None:
         # A closing terminal often hangs up twice.
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        raise KeyboardInterrupt
+        raise _Stopped
 
     drop_unwritable_output()
     under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
