@@ -34,15 +34,11 @@ class EmbeddingRunner(Runner[Plan]):
         self._inbox.put(prepared)
 
     def run_forever(self, context: RunContext) -> None:
-        cores, watchdog = context.cores, context.watchdog
-        while True:
-            if not self._plans and self._inbox.empty():
-                cores.mark_idle()
-                watchdog.disarm()
-                self._add(self._inbox.get())
-            watchdog.note_progress()
-            cores.mark_busy()
-            self.step()
+        context.run_steps(
+            self.step,
+            is_idle=lambda: not self._plans and self._inbox.empty(),
+            wait=lambda: self._add(self._inbox.get()),
+        )
 
     def step(self) -> None:
         while not self._inbox.empty():

@@ -38,6 +38,17 @@ class RunContext:
     cores: Cores
     watchdog: Watchdog
 
+    def run_steps(self, step: Callable[[], None], is_idle: Callable[[], bool], wait: Callable[[], None]) -> None:
+        """For ever. While it waits for work, its cores are free for others and the watchdog is off."""
+        while True:
+            if is_idle():
+                self.cores.mark_idle()
+                self.watchdog.disarm()
+                wait()
+            self.watchdog.note_progress()
+            self.cores.mark_busy()
+            step()
+
 
 Prepared = TypeVar("Prepared", bound=PreparedJob)
 

@@ -52,15 +52,11 @@ class TextRunner(Runner[Answers]):
         self._inbox.put(prepared)
 
     def run_forever(self, context: RunContext) -> None:
-        cores, watchdog = context.cores, context.watchdog
-        while True:
-            if not self._answers and self._inbox.empty():
-                cores.mark_idle()
-                watchdog.disarm()
-                self._add(self._inbox.get())
-            watchdog.note_progress()
-            cores.mark_busy()
-            self.step(context.publish)
+        context.run_steps(
+            lambda: self.step(context.publish),
+            is_idle=lambda: not self._answers and self._inbox.empty(),
+            wait=lambda: self._add(self._inbox.get()),
+        )
 
     def step(self, publish: Callable[[EventBatch], None]) -> None:
         while not self._inbox.empty():

@@ -26,6 +26,14 @@ _IDLE_OPTIONS = {
 }
 
 
+def require_plain(attention_mask: Tensor | None, options: dict[str, Any], idle: set[str]) -> None:
+    """Raises Unsupported for a mask, or for an option that is set and not among the `idle` ones."""
+    if unknown := [name for name, option in options.items() if option is not None and name not in idle]:
+        raise Unsupported(f"its attention uses {', '.join(unknown)}")
+    if attention_mask is not None:
+        raise Unsupported("its attention has a mask of its own")
+
+
 def _packed_attention(
     _: Any,
     query: Tensor,
@@ -38,10 +46,7 @@ def _packed_attention(
     s_aux: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if unknown := [name for name, option in options.items() if option is not None and name not in _IDLE_OPTIONS]:
-        raise Unsupported(f"its attention uses {', '.join(unknown)}")
-    if attention_mask is not None:
-        raise Unsupported("its attention has a mask of its own")
+    require_plain(attention_mask, options, _IDLE_OPTIONS)
     step = running.get()
     memory = step.keys_and_values(key.shape[1], key.shape[3] + value.shape[3], key)[0]
     if step.writes_keys:

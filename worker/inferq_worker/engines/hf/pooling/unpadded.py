@@ -10,6 +10,7 @@ from transformers import AttentionInterface
 
 from inferq_worker.engines.common.cells import Indices
 from inferq_worker.engines.common.spans import Part
+from inferq_worker.engines.hf.attention import require_plain
 from inferq_worker.engines.hf.step import Unsupported, runs_compiled
 from inferq_worker.engines.kernels import exact
 
@@ -84,10 +85,7 @@ def _attention(
     softcap: float | None = None,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    if unknown := [name for name, option in options.items() if option is not None and name not in _IDLE_OPTIONS]:
-        raise Unsupported(f"its attention uses {', '.join(unknown)}")
-    if attention_mask is not None:
-        raise Unsupported("its attention has a mask of its own")
+    require_plain(attention_mask, options, _IDLE_OPTIONS)
     if not runs_compiled(query, key.shape[3] + value.shape[3]):
         raise Unsupported("the attention kernel does not take its heads")
     causal = getattr(module, "is_causal", True) if is_causal is None else is_causal
